@@ -1,0 +1,62 @@
+//! What user space fixes before the programs are verified, so that unused code costs nothing.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Byte offsets into kernel structures, from the running kernel's BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Offsets {
+    pub task_cgroups: u32,
+    pub task_tgid: u32,
+    pub task_group_leader: u32,
+    pub task_start_time: u32,
+    pub task_exec_id: u32,
+    pub task_thread_pid: u32,
+    pub task_utime: u32,
+    pub task_stime: u32,
+    pub task_on_cpu: u32,
+    pub task_signal: u32,
+    pub signal_threads: u32,
+    /// `dfl_cgrp` on cgroup v2, and the `perf_event` entry of `subsys` on v1.
+    pub css_set_member: u32,
+    pub css_cgroup: u32,
+    pub cgroup_parent: u32,
+    pub cgroup_node: u32,
+    pub cgroup_level: u32,
+    pub cgroup_ancestors: u32,
+    /// Before Linux 6.1 the ancestors are ids, and from then on pointers.
+    pub ancestors_are_ids: u32,
+    pub cgroup_root: u32,
+    pub root_hierarchy: u32,
+    pub node_id: u32,
+    pub node_name: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub upid_size: u32,
+    pub upid_namespace: u32,
+    pub namespace_inode: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Settings {
+    pub offsets: Offsets,
+    /// The number of the traced hierarchy in `/proc/self/cgroup`; 0 is cgroup v2.
+    pub hierarchy: u32,
+    /// The inode of the agent's pid namespace, or 0 for the initial one.
+    pub pid_namespace: u32,
+    /// Perf counters in CPU scope.
+    pub cpu_columns: u32,
+    /// Perf counters in cgroup scope, for each selected subtree.
+    pub cgroup_columns: u32,
+    /// Entries for each CPU in the arrays of perf events and of their last readings.
+    pub events_per_cpu: u32,
+    /// A power of two.
+    pub slots_per_cpu: u32,
+    /// Hash entries that one CPU may add before it asks for a drain.
+    pub entries_per_cpu: u32,
+    /// Whether to follow user and system time apart.
+    pub split_time: u32,
+}
+
+const _: () = assert!(size_of::<Settings>() == 35 * 4);

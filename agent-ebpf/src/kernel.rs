@@ -1,0 +1,187 @@
+//! Views of kernel structures, at the offsets that user space found in BTF.
+
+use core::marker::PhantomData;
+
+use agent_common::{CgroupId, limits};
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel};
+
+use crate::maps::setting;
+
+/// A way to read kernel memory.
+pub trait Memory: Copy {
+    fn read<T: Copy + Default>(base: u64, offset: u32) -> T;
+}
+
+/// Plain loads, for pointers whose type the verifier knows.
+#[derive(Clone, Copy)]
+pub struct Direct;
+
+impl Memory for Direct {
+    #[inline(always)]
+    fn read<T: Copy + Default>(base: u64, offset: u32) -> T {
+        // SAFETY: the verifier checks the load against BTF, and the JIT makes a fault read as 0.
+        unsafe { ((base + u64::from(offset)) as *const T).read_volatile() }
+    }
+}
+
+/// A helper call for each read, for any pointer.
+#[derive(Clone, Copy)]
+pub struct Probed;
+
+impl Memory for Probed {
+    #[inline(always)]
+    fn read<T: Copy + Default>(base: u64, offset: u32) -> T {
+        let mut value = T::default();
+        let source = (base + u64::from(offset)) as *const _;
+        // SAFETY: the helper survives any source address, and zeroes `value` if it cannot read it.
+        unsafe { bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, source) };
+        value
+    }
+}
+
+macro_rules! field {
+    ($memory:ty, $base:expr, $offset:ident) => {
+        <$memory>::read($base, setting!(offsets.$offset))
+    };
+}
+
+#[derive(Clone, Copy)]
+pub struct Task<M = Probed>(pub u64, PhantomData<M>);
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self::at(unsafe { bpf_get_current_task() })
+    }
+
+    /// Differs between the processes that had one pid, and between the programs that one ran.
+    #[inline(always)]
+    pub fn image(self) -> u64 {
+        let start: u64 = field!(Probed, self.leader(), task_start_time);
+        start.wrapping_add(field!(Probed, self.0, task_exec_id))
+    }
+
+    #[inline(always)]
+    pub fn is_running(self) -> bool {
+        // An `int` in older kernels and a `u8` in newer ones; both targets are little-endian.
+        let on_cpu: u8 = field!(Probed, self.0, task_on_cpu);
+        on_cpu != 0
+    }
+
+    #[inline(always)]
+    pub fn threads(self) -> u32 {
+        field!(Probed, field!(Probed, self.0, task_signal), signal_threads)
+    }
+}
+
+impl<M: Memory> Task<M> {
+    #[inline(always)]
+    pub fn at(address: u64) -> Self {
+        Self(address, PhantomData)
+    }
+
+    #[inline(always)]
+    fn leader(self) -> u64 {
+        field!(M, self.0, task_group_leader)
+    }
+
+    #[inline(always)]
+    fn tgid(self) -> u32 {
+        field!(M, self.0, task_tgid)
+    }
+
+    #[inline(always)]
+    pub fn is_idle(self) -> bool {
+        self.tgid() == 0
+    }
+
+    /// The process's id in the agent's pid namespace, or 0 if it has none there.
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        if setting!(pid_namespace) == 0 { self.tgid() } else { pid_in_namespace(self.leader()) }
+    }
+
+    #[inline(always)]
+    pub fn ticks(self) -> [u64; 2] {
+        [field!(M, self.0, task_utime), field!(M, self.0, task_stime)]
+    }
+
+    #[inline(always)]
+    pub fn css_set(self) -> u64 {
+        field!(M, self.0, task_cgroups)
+    }
+
+    #[inline(always)]
+    pub fn cgroup(self) -> Cgroup<M> {
+        let member = field!(M, self.css_set(), css_set_member);
+        Cgroup::at(if setting!(hierarchy) == 0 { member } else { field!(M, member, css_cgroup) })
+    }
+}
+
+#[inline(never)]
+fn pid_in_namespace(task: u64) -> u32 {
+    let pid: u64 = field!(Probed, task, task_thread_pid);
+    let deepest: u32 = field!(Probed, pid, pid_level);
+    let mut upid = pid + u64::from(setting!(offsets.pid_numbers));
+    for level in 0..limits::PID_NAMESPACE_DEPTH as u32 {
+        if level == deepest {
+            break;
+        }
+        upid += u64::from(setting!(offsets.upid_size));
+        let inode: u32 = field!(Probed, field!(Probed, upid, upid_namespace), namespace_inode);
+        if inode == setting!(pid_namespace) {
+            return Probed::read(upid, 0);
+        }
+    }
+    0
+}
+
+#[derive(Clone, Copy)]
+pub struct Cgroup<M = Probed>(pub u64, PhantomData<M>);
+
+impl<M: Memory> Cgroup<M> {
+    #[inline(always)]
+    pub fn at(address: u64) -> Self {
+        Self(address, PhantomData)
+    }
+
+    #[inline(always)]
+    pub fn id(self) -> CgroupId {
+        CgroupId(field!(M, field!(M, self.0, cgroup_node), node_id))
+    }
+}
+
+impl Cgroup {
+    #[inline(always)]
+    pub fn level(self) -> u32 {
+        field!(Probed, self.0, cgroup_level)
+    }
+
+    /// The ancestor at `level`, where the root is at 0 and the cgroup itself at its own level.
+    #[inline(always)]
+    pub fn ancestor(self, level: u32) -> CgroupId {
+        let entry = Probed::read(self.0, setting!(offsets.cgroup_ancestors) + level * 8);
+        if setting!(offsets.ancestors_are_ids) == 0 {
+            Self::at(entry).id()
+        } else {
+            CgroupId(entry)
+        }
+    }
+
+    #[inline(always)]
+    pub fn parent(self) -> Self {
+        Self::at(field!(Probed, field!(Probed, self.0, cgroup_parent), css_cgroup))
+    }
+
+    #[inline(always)]
+    pub fn hierarchy(self) -> u32 {
+        field!(Probed, field!(Probed, self.0, cgroup_root), root_hierarchy)
+    }
+
+    #[inline(always)]
+    pub fn name(self) -> *const u8 {
+        let name: u64 = field!(Probed, field!(Probed, self.0, cgroup_node), node_name);
+        name as *const u8
+    }
+}

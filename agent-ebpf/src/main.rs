@@ -1,0 +1,83 @@
+//! The entry points of the agent's BPF programs.
+//!
+//! They are declared by hand because aya's macros discard the return value, which the kernel uses.
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "`core` has no atomic addition on this target")]
+
+mod cgroups;
+mod kernel;
+mod maps;
+mod samples;
+mod slices;
+
+use agent_common::notice::kind;
+use aya_ebpf::bindings::bpf_perf_event_data;
+
+use crate::kernel::{Cgroup, Direct, Task};
+
+/// Declares programs. The kernel passes a valid context of the type that the section implies.
+macro_rules! programs {
+    ($($(#[$doc:meta])* $section:literal fn $name:ident($context:ident: $type:ty) $body:block)*) => {$(
+        $(#[$doc])*
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $section)]
+        extern "C" fn $name($context: &$type) -> u32 $body
+    )*};
+}
+
+programs! {
+    "tp_btf" fn sched_switch(args: [u64; 3]) {
+        slices::switch(Task::<Direct>::at(args[1]), Task::<Direct>::at(args[2]));
+        0
+    }
+
+    /// Never attached: user space runs it on each CPU to end the open slice.
+    "raw_tp" fn flush(_args: ()) {
+        slices::flush();
+        0
+    }
+
+    "raw_tp" fn cgroup_attach_task(args: [u64; 4]) {
+        cgroups::task_moved(Task::at(args[2]), args[3] != 0);
+        0
+    }
+
+    /// Attached to `cgroup_mkdir` and `cgroup_rename`.
+    "raw_tp" fn cgroup_named(args: [u64; 1]) {
+        cgroups::announce(kind::CGROUP_NAMED, Cgroup::at(args[0]));
+        0
+    }
+
+    "raw_tp" fn cgroup_rmdir(args: [u64; 1]) {
+        cgroups::announce(kind::CGROUP_REMOVED, Cgroup::at(args[0]));
+        0
+    }
+
+    "raw_tp" fn cpuhp_exit(args: [u64; 1]) {
+        maps::notify(kind::CPU_CHANGED, args[0] as u32);
+        0
+    }
+
+    "perf_event" fn sample_0(sample: bpf_perf_event_data) { samples::record(sample, 0) }
+    "perf_event" fn sample_1(sample: bpf_perf_event_data) { samples::record(sample, 1) }
+    "perf_event" fn sample_2(sample: bpf_perf_event_data) { samples::record(sample, 2) }
+    "perf_event" fn sample_3(sample: bpf_perf_event_data) { samples::record(sample, 3) }
+    "perf_event" fn sample_4(sample: bpf_perf_event_data) { samples::record(sample, 4) }
+    "perf_event" fn sample_5(sample: bpf_perf_event_data) { samples::record(sample, 5) }
+    "perf_event" fn sample_6(sample: bpf_perf_event_data) { samples::record(sample, 6) }
+    "perf_event" fn sample_7(sample: bpf_perf_event_data) { samples::record(sample, 7) }
+}
+
+const _: () = assert!(agent_common::limits::SAMPLED_EVENTS == 8);
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// The verifier refuses a program that can reach this.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

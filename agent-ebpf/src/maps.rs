@@ -1,0 +1,135 @@
+//! The maps and the settings.
+//!
+//! User space makes most maps itself, in the shape that the request needs, and puts them in the
+//! place of these one-entry declarations.
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+use core::mem::MaybeUninit;
+
+use agent_common::counters::{CpuState, Slot};
+use agent_common::notice::{Notice, kind};
+use agent_common::samples::{self, SampleKey, SampleSum};
+use agent_common::settings::Settings;
+use agent_common::{CgroupId, Control, Loss};
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::bpf_get_smp_processor_id;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, PerfEventArray, RingBuf};
+
+#[unsafe(no_mangle)]
+pub static SETTINGS: MaybeUninit<Settings> = MaybeUninit::zeroed();
+
+/// One field of the settings. The verifier sees a constant.
+macro_rules! setting {
+    ($($field:tt)+) => {
+        // SAFETY: the loader has filled the static, and nothing writes to it.
+        unsafe { (&raw const (*$crate::maps::SETTINGS.as_ptr()).$($field)+).read_volatile() }
+    };
+}
+pub(crate) use setting;
+
+#[map]
+static CONTROL: Array<Control> = Array::with_max_entries(1, 0);
+#[map]
+static CPUS: Array<CpuState> = Array::with_max_entries(1, 0);
+#[map]
+static NOTICES: RingBuf = RingBuf::with_byte_size(512 << 10, 0);
+/// The top cgroup of each selected subtree, and the subtree's number.
+#[map]
+pub static SUBTREES: HashMap<CgroupId, u64> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static SLOTS: Array<Slot> = Array::with_max_entries(1, 0);
+#[map]
+pub static EVENTS: PerfEventArray<()> = PerfEventArray::new(0);
+/// The last reading of each entry of `EVENTS`.
+#[map]
+pub static READINGS: Array<u64> = Array::with_max_entries(1, 0);
+#[map]
+pub static SAMPLES_0: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static SAMPLES_1: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static ANNOUNCED: Array<u64> = Array::with_max_entries(samples::ANNOUNCED, 0);
+
+#[inline(always)]
+pub fn entry<T>(array: &Array<T>, index: u32) -> Option<&'static mut T> {
+    // SAFETY: an array's values live as long as the program. Each caller writes only to what its
+    // CPU owns, or uses `add`.
+    array.get_ptr_mut(index).map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn add(sum: &mut u64, amount: u64) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(sum, amount) };
+}
+
+#[inline(always)]
+pub fn this_cpu() -> Option<(u32, &'static mut CpuState)> {
+    // SAFETY: the helper has no preconditions.
+    let cpu = unsafe { bpf_get_smp_processor_id() };
+    Some((cpu, entry(&CPUS, cpu)?))
+}
+
+#[inline(always)]
+pub fn generation() -> u32 {
+    // SAFETY: a reference is valid and aligned. User space writes the field at any time.
+    entry(&CONTROL, 0)
+        .map_or(0, |control| unsafe { (&raw const control.generation).read_volatile() } as u32)
+}
+
+#[inline(always)]
+pub fn lose(what: Loss) {
+    if let Some(control) = entry(&CONTROL, 0) {
+        add(&mut control.lost[what as usize], 1);
+    }
+}
+
+#[inline(always)]
+pub fn send(bytes: &[u8]) {
+    if NOTICES.output::<[u8]>(bytes, 0).is_err() {
+        lose(Loss::Notices);
+    }
+}
+
+#[inline(never)]
+pub fn notify(kind: u32, number: u32) {
+    send(bytemuck::bytes_of(&Notice { kind, number, cgroup: CgroupId(0), parent: CgroupId(0) }));
+}
+
+/// Counts one more taken place, and asks for a drain as the count reaches `allowance`.
+#[inline(always)]
+pub fn take(taken: &mut u64, allowance: u32) {
+    *taken += 1;
+    if *taken == u64::from(allowance) {
+        notify(kind::FILLING, 0);
+    }
+}
+
+/// Runs `change` on the value of `key`, which starts as `empty`, in the table being filled.
+///
+/// User space drains a table only once it has seen each CPU without writers.
+#[inline(always)]
+pub fn update<K, V>(
+    state: &mut CpuState,
+    tables: [&HashMap<K, V>; 2],
+    key: &K,
+    empty: &V,
+    loss: Loss,
+    change: impl FnOnce(&mut V),
+) {
+    add(&mut state.writers, 1);
+    let table = if generation() == 0 { tables[0] } else { tables[1] };
+    let value = table.get_ptr_mut(key).or_else(|| {
+        // This fails if another CPU was first, and then the second look-up finds its entry.
+        let _ = table.insert(key, empty, BPF_NOEXIST.into());
+        take(&mut state.entries_taken, setting!(entries_per_cpu));
+        table.get_ptr_mut(key)
+    });
+    match value {
+        // SAFETY: the entry is not removed while this CPU has a writer.
+        Some(value) => change(unsafe { &mut *value }),
+        None => lose(loss),
+    }
+    add(&mut state.writers, u64::MAX);
+}

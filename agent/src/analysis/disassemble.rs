@@ -1,0 +1,176 @@
+//! x86 and arm64 machine code.
+
+use capstone::Capstone;
+use capstone::arch::{BuildsCapstone, arm64};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, GasFormatter, Mnemonic, OpKind};
+
+use crate::snapshot::Architecture;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Flow {
+    Other,
+    /// Always taken, and not a call or a return.
+    Jump,
+    Padding,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Instruction {
+    pub offset: u64,
+    pub length: u64,
+    pub flow: Flow,
+    /// Where a direct jump or call leads.
+    pub target: Option<u64>,
+    /// The address of a memory operand that is relative to the instruction.
+    pub memory: Option<u64>,
+}
+
+fn x86_decoder(architecture: Architecture, address: u64, code: &[u8]) -> Decoder<'_> {
+    let bits = if architecture == Architecture::X86 { 32 } else { 64 };
+    Decoder::with_ip(bits, code, address, DecoderOptions::NONE)
+}
+
+/// The instructions of code that starts at `address`. Those that are not valid keep their place.
+pub fn decode(architecture: Architecture, address: u64, code: &[u8]) -> Vec<Instruction> {
+    match architecture {
+        Architecture::X86 | Architecture::X86_64 => {
+            decode_x86(x86_decoder(architecture, address, code))
+        }
+        Architecture::Arm64 => decode_arm64(address, code),
+        Architecture::Other => Vec::new(),
+    }
+}
+
+fn decode_x86(decoder: Decoder) -> Vec<Instruction> {
+    let mut offset = 0;
+    let convert = |instruction: iced_x86::Instruction| {
+        let length = instruction.len() as u64;
+        offset += length;
+        let direct = matches!(instruction.op0_kind(), OpKind::NearBranch32 | OpKind::NearBranch64);
+        Instruction {
+            offset: offset - length,
+            length,
+            flow: match instruction.flow_control() {
+                FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => Flow::Jump,
+                _ if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) => {
+                    Flow::Padding
+                }
+                _ => Flow::Other,
+            },
+            target: direct.then(|| instruction.near_branch_target()),
+            memory: instruction
+                .is_ip_rel_memory_operand()
+                .then(|| instruction.ip_rel_memory_address()),
+        }
+    };
+    decoder.into_iter().map(convert).collect()
+}
+
+fn decode_arm64(address: u64, code: &[u8]) -> Vec<Instruction> {
+    // The register that the previous instruction, an `adrp`, loaded with a page's address.
+    let mut page = None;
+    let convert = |(word, offset): (&[u8; 4], u64)| {
+        let word = u32::from_le_bytes(*word);
+        let here = address.wrapping_add(offset);
+        let signed =
+            |low: u32, bits: u32| i64::from((word << (32 - low - bits)) as i32 >> (32 - bits));
+        let is = |mask: u32, pattern: u32| word & mask == pattern;
+        let distance = match () {
+            () if is(0x7c00_0000, 0x1400_0000) => Some(signed(0, 26)), // b, bl
+            () if is(0xff00_0000, 0x5400_0000) || is(0x7e00_0000, 0x3400_0000) => {
+                Some(signed(5, 19))
+            } // b.cond, cbz
+            () if is(0x7e00_0000, 0x3600_0000) => Some(signed(5, 14)), // tbz
+            () => None,
+        };
+        let loads_from_page =
+            |(register, _): &(u32, u64)| is(0xffc0_03e0, 0xf940_0000 | register << 5);
+        let memory =
+            page.filter(loads_from_page).map(|(_, page)| page + u64::from(word >> 10 & 0xfff) * 8);
+        page = is(0x9f00_0000, 0x9000_0000).then(|| {
+            let pages = signed(5, 19) << 2 | i64::from(word >> 29 & 3);
+            (word & 31, (here & !0xfff).wrapping_add_signed(pages << 12))
+        });
+        let flow = match () {
+            () if is(0xfc00_0000, 0x1400_0000) || is(0xffff_fc1f, 0xd61f_0000) => Flow::Jump, // b, br
+            () if word == 0xd503_201f => Flow::Padding,
+            () => Flow::Other,
+        };
+        Instruction {
+            offset,
+            length: 4,
+            flow,
+            target: distance.map(|words| here.wrapping_add_signed(words * 4)),
+            memory,
+        }
+    };
+    code.as_chunks().0.iter().zip((0..).step_by(4)).map(convert).collect()
+}
+
+/// The text of each instruction that [`decode`] gives. A direct target is the last word.
+pub fn texts(architecture: Architecture, address: u64, code: &[u8]) -> Vec<String> {
+    match architecture {
+        Architecture::X86 | Architecture::X86_64 => {
+            let mut formatter = GasFormatter::new();
+            let options = formatter.options_mut();
+            options.set_uppercase_hex(false);
+            options.set_rip_relative_addresses(true);
+            options.set_small_hex_numbers_in_decimal(false);
+            let format = |instruction| {
+                let mut text = String::with_capacity(40);
+                formatter.format(&instruction, &mut text);
+                text
+            };
+            x86_decoder(architecture, address, code).into_iter().map(format).collect()
+        }
+        Architecture::Arm64 => {
+            let capstone = Capstone::new().arm64().mode(arm64::ArchMode::Arm).build().ok();
+            let format = |(word, offset): (&[u8; 4], u64)| {
+                let known = capstone.as_ref().and_then(|capstone| {
+                    let decoded =
+                        capstone.disasm_count(word, address.wrapping_add(offset), 1).ok()?;
+                    let instruction = decoded.first()?;
+                    Some(
+                        format!("{} {}", instruction.mnemonic()?, instruction.op_str()?)
+                            .trim_end()
+                            .into(),
+                    )
+                });
+                known.unwrap_or_else(|| format!(".inst {:#010x}", u32::from_le_bytes(*word)))
+            };
+            code.as_chunks().0.iter().zip((0..).step_by(4)).map(format).collect()
+        }
+        Architecture::Other => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn each_target_is_the_last_word_of_its_text(code in prop::collection::vec(any::<u8>(), 0..400)) {
+            for architecture in [Architecture::X86_64, Architecture::Arm64] {
+                let (decoded, texts) = (decode(architecture, 1 << 32, &code), texts(architecture, 1 << 32, &code));
+                prop_assert_eq!(decoded.len(), texts.len());
+                for (instruction, text) in decoded.iter().zip(texts).filter(|(_, text)| !text.starts_with(".inst")) {
+                    let last = text.rsplit_once("0x").and_then(|(_, digits)| u64::from_str_radix(digits, 16).ok());
+                    prop_assert!(instruction.target.is_none_or(|target| last == Some(target)), "{}", text);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_arm64_plt_entry_names_its_slot() {
+        // adrp x16, 0x20000; ldr x17, [x16, #8]; add x16, x16, #8; br x17
+        let code = [0x9000_0110_u32, 0xf940_0611, 0x9100_2210, 0xd61f_0220].map(u32::to_le_bytes);
+        let entry = decode(Architecture::Arm64, 0x5f0, code.as_flattened());
+        assert_eq!((entry[1].memory, entry[3].flow), (Some(0x20008), Flow::Jump));
+    }
+}

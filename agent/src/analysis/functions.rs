@@ -1,0 +1,42 @@
+//! Samples summed by function.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ops::AddAssign;
+
+use crate::snapshot::{Sample, Snapshot};
+
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Weight {
+    pub hits: u64,
+    pub period: u64,
+}
+
+impl AddAssign<&Sample> for Weight {
+    fn add_assign(&mut self, sample: &Sample) {
+        self.hits += sample.hits;
+        self.period += sample.period;
+    }
+}
+
+/// All the samples of each event, named or not.
+pub fn totals(snapshot: &Snapshot) -> Vec<Weight> {
+    let mut totals = vec![Weight::default(); snapshot.events.len()];
+    snapshot.samples.iter().for_each(|sample| totals[sample.event as usize] += sample);
+    totals
+}
+
+/// One sample for each event, cgroup and function, or object where there is no function. They are
+/// in the order of the events, and then hottest first.
+pub fn by_cgroup(snapshot: &Snapshot) -> Vec<Sample> {
+    let mut sums: HashMap<Sample, Weight> = HashMap::new();
+    for sample in &snapshot.samples {
+        *sums.entry(Sample { offset: 0, hits: 0, period: 0, ..*sample }).or_default() += sample;
+    }
+    let mut rows: Vec<_> = sums
+        .into_iter()
+        .map(|(row, Weight { hits, period })| Sample { hits, period, ..row })
+        .collect();
+    rows.sort_unstable_by_key(|row| (row.event, Reverse(row.period), *row));
+    rows
+}

@@ -1,0 +1,12 @@
+//! Values in, values out: nothing here reads a file or knows the kernel.
+
+pub mod annotate;
+pub mod counters;
+pub mod disassemble;
+pub mod functions;
+pub mod narrow;
+
+/// Perf's rule: a share of nothing is 0.
+pub fn percent(part: u64, whole: u64) -> f64 {
+    if whole == 0 { 0.0 } else { 100.0 * part as f64 / whole as f64 }
+}

@@ -1,0 +1,54 @@
+//! A part of a snapshot, taken as the whole.
+
+use anyhow::{Context, Result};
+
+use crate::cgroup::is_within;
+use crate::names;
+use crate::snapshot::Snapshot;
+
+/// Where hierarchies are usually mounted. A snapshot may be read far from its host.
+const MOUNT_POINTS: [&str; 4] =
+    ["", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/perf_event", "/sys/fs/cgroup"];
+
+/// Keeps one cgroup and its descendants.
+pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
+    let names: Vec<_> = given.trim().split('/').filter(|name| !name.is_empty()).collect();
+    let path = format!("/{}", names.join("/"));
+    let readings = MOUNT_POINTS.iter().filter_map(|mount| path.strip_prefix(mount));
+    let top = readings
+        .map(|path| if path.is_empty() { "/" } else { path })
+        .find(|top| snapshot.cgroups.iter().any(|cgroup| is_within(&cgroup.path, top)))
+        .with_context(|| {
+            let hint = names::suggestion(&path, snapshot.cgroups.iter().map(|cgroup| &cgroup.path));
+            format!("the snapshot has no cgroup {path}{hint}")
+        })?;
+    let kept = renumber(&mut snapshot.cgroups, |cgroup| is_within(&cgroup.path, top));
+    snapshot.samples.retain_mut(|sample| {
+        kept[sample.cgroup as usize].map(|index| sample.cgroup = index).is_some()
+    });
+    Ok(())
+}
+
+/// Keeps the samples of one event.
+pub fn to_event(snapshot: &mut Snapshot, given: &str) -> Result<()> {
+    let event =
+        snapshot.events.iter().find(|event| event.eq_ignore_ascii_case(given.trim())).cloned();
+    let event = event.with_context(|| {
+        let sampled =
+            if snapshot.events.is_empty() { "none".into() } else { snapshot.events.join(", ") };
+        format!("{given} was not sampled; the snapshot's sampled events: {sampled}")
+    })?;
+    let kept = renumber(&mut snapshot.events, |other| *other == event);
+    snapshot.samples.retain_mut(|sample| {
+        kept[sample.event as usize].map(|index| sample.event = index).is_some()
+    });
+    Ok(())
+}
+
+/// Removes items, and returns the new index of each old one.
+fn renumber<T>(items: &mut Vec<T>, keep: impl Fn(&T) -> bool) -> Vec<Option<u32>> {
+    let mut next = 0..;
+    let indices = items.iter().map(|item| if keep(item) { next.next() } else { None }).collect();
+    items.retain(keep);
+    indices
+}

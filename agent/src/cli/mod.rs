@@ -1,0 +1,65 @@
+//! The command line: one file for each command, and a few for what they share.
+
+mod annotate;
+mod child;
+mod doctor;
+mod input;
+mod measure;
+mod output;
+mod privilege;
+mod report;
+mod trace;
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Error, Result};
+use clap::Parser;
+
+use crate::names::printable;
+
+/// Shows which cgroup is spending the CPU, on what, and why, down to the instruction
+#[derive(Parser)]
+#[command(name = "agent", version, max_term_width = 110)]
+pub enum Command {
+    Trace(Box<trace::Trace>),
+    Report(report::Report),
+    Annotate(annotate::Annotate),
+    Doctor(doctor::Doctor),
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Trace(trace) => return trace.run(),
+            Self::Report(report) => report.run(),
+            Self::Annotate(annotate) => annotate.run(),
+            Self::Doctor(doctor) => doctor.run(),
+        }?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// An error in the arguments, which has the exit status 2.
+#[derive(Debug)]
+struct Usage(Error);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// Writes a line to standard error. Losing it is no reason to lose a trace.
+fn say(line: &str) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+pub fn fail(error: &Error) -> ExitCode {
+    let lines: Vec<_> = format!("error: {error:#}").lines().map(printable).collect();
+    say(&lines.join("\n"));
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}

@@ -1,0 +1,167 @@
+//! Where results go.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::unix::fs::fchown;
+use std::path::{Path, PathBuf};
+
+use anstream::{AutoStream, ColorChoice};
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use tempfile::NamedTempFile;
+
+use super::privilege;
+use crate::render;
+use crate::snapshot::{Snapshot, file};
+
+#[derive(Clone, Copy, Eq, PartialEq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub struct FormatOption {
+    /// Text for people, or JSON, which is complete
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Output,
+    Error,
+}
+
+impl FormatOption {
+    /// Writes one of the two forms. A reader that has left is not an error.
+    pub fn print(
+        &self,
+        stream: Stream,
+        text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+        json: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<Reader> {
+        let (colour, mut raw): (_, Box<dyn Write>) = match stream {
+            Stream::Output => (AutoStream::choice(&io::stdout()), Box::new(io::stdout())),
+            Stream::Error => (AutoStream::choice(&io::stderr()), Box::new(io::stderr())),
+        };
+        let written = match self.format {
+            Format::Json => json(&mut raw),
+            Format::Text => {
+                let buffered: Box<dyn Write> = Box::new(BufWriter::with_capacity(1 << 16, raw));
+                let colour =
+                    if colour == ColorChoice::Never { colour } else { ColorChoice::AlwaysAnsi };
+                let mut out = AutoStream::new(buffered, colour);
+                text(&mut out).and_then(|()| out.flush())
+            }
+        };
+        match written {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Reader::Gone),
+            written => written.map(|()| Reader::Present).context("cannot write the results"),
+        }
+    }
+}
+
+#[derive(Eq, PartialEq)]
+pub enum Reader {
+    Present,
+    Gone,
+}
+
+#[derive(Args)]
+pub struct Presentation {
+    #[command(flatten)]
+    pub format: FormatOption,
+    /// How many rows or functions text shows
+    #[arg(long, value_name = "N|all", default_value = "15", value_parser = parse_top)]
+    pub top: usize,
+}
+
+fn parse_top(text: &str) -> Result<usize, std::num::ParseIntError> {
+    if text.eq_ignore_ascii_case("all") {
+        Ok(usize::MAX)
+    } else {
+        Ok(text.trim().parse::<std::num::NonZero<usize>>()?.get())
+    }
+}
+
+impl Presentation {
+    pub fn report(&self, stream: Stream, snapshot: &Snapshot) -> Result<()> {
+        let text = |out: &mut dyn Write| render::report::write(out, snapshot, self.top);
+        self.format.print(stream, text, |out| render::json::report(out, snapshot)).map(drop)
+    }
+}
+
+/// A place for a snapshot, which has been found to be writable.
+pub enum Destination {
+    StandardOutput,
+    /// A device or a pipe, which must not be replaced.
+    Special(PathBuf, File),
+    Regular(PathBuf),
+}
+
+fn beside(path: &Path) -> io::Result<NamedTempFile> {
+    let directory =
+        path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let open = |path: &Path| {
+        std::os::unix::fs::OpenOptionsExt::mode(File::options().write(true).create_new(true), 0o600)
+            .open(path)
+    };
+    tempfile::Builder::new().prefix(".agent-").make_in(directory, open)
+}
+
+impl Destination {
+    pub fn new(path: &Path) -> Result<Self> {
+        if path == "-" {
+            ensure!(
+                !io::stdout().is_terminal(),
+                "a snapshot is binary: redirect standard output, or give -o a file"
+            );
+            return Ok(Self::StandardOutput);
+        }
+        let check = || {
+            let path = match fs::metadata(path) {
+                Ok(existing) if existing.is_file() => path.canonicalize()?,
+                Ok(_) => {
+                    return Ok(Self::Special(path.into(), File::options().write(true).open(path)?));
+                }
+                Err(_) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+                    Err(io::ErrorKind::IsADirectory)?
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => path.into(),
+                Err(error) => return Err(error),
+            };
+            beside(&path).map(|_| Self::Regular(path))
+        };
+        check().with_context(|| {
+            format!(
+                "cannot write to {}; give -o a file in a directory that can be written",
+                path.display()
+            )
+        })
+    }
+
+    /// A regular file is replaced whole or not at all. It belongs to the user who called `sudo`.
+    pub fn save(&self, snapshot: &Snapshot) -> Result<()> {
+        let (path, saved) = match self {
+            Self::StandardOutput => {
+                (Path::new("standard output"), file::write(snapshot, io::stdout()))
+            }
+            Self::Special(path, special) => (path.as_path(), file::write(snapshot, special)),
+            Self::Regular(path) => (path.as_path(), replace(path, snapshot)),
+        };
+        saved.with_context(|| format!("cannot save the snapshot to {}", path.display()))
+    }
+}
+
+fn replace(path: &Path, snapshot: &Snapshot) -> Result<()> {
+    let temporary = beside(path)?;
+    file::write(snapshot, temporary.as_file())?;
+    if let Some(user) = privilege::sudo_user() {
+        // Some file systems have no owners to change, and the snapshot is worth more.
+        let _ = fchown(&temporary, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
+    }
+    temporary.as_file().sync_all()?;
+    temporary.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! What the agent may do, and on whose behalf.
+
+use anyhow::{Result, ensure};
+use rustix::process::{Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::sys::spawn::User;
+
+pub fn can_trace() -> bool {
+    let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    held.contains(CapabilitySet::SYS_ADMIN)
+        || held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)
+}
+
+pub fn require() -> Result<()> {
+    ensure!(can_trace(), "tracing needs root: run it with sudo, or in a privileged container");
+    Ok(())
+}
+
+/// The user who called `sudo`.
+pub fn sudo_user() -> Option<User> {
+    let id = |name| std::env::var(name).ok()?.parse::<u32>().ok().filter(|id| *id != u32::MAX);
+    let (uid, gid) = id("SUDO_UID")
+        .zip(id("SUDO_GID"))
+        .filter(|(uid, _)| *uid != 0 && rustix::process::getuid().is_root())?;
+    let groups =
+        uzers::get_user_by_uid(uid).and_then(|user| uzers::get_user_groups(user.name(), gid));
+    let groups =
+        groups.unwrap_or_default().iter().map(|group| Gid::from_raw(group.gid())).collect();
+    Some(User { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups })
+}
+
+/// Makes room for a descriptor for each CPU and event, and for maps, which Linux 5.10 counts as
+/// locked memory. Returns the old limits.
+pub fn raise_limits() -> Vec<(Resource, Rlimit)> {
+    let raise = |resource| {
+        let old = getrlimit(resource);
+        let unlimited = setrlimit(resource, Rlimit { current: None, maximum: None });
+        let _ = unlimited.or_else(|_| setrlimit(resource, Rlimit { current: old.maximum, ..old }));
+        (resource, old)
+    };
+    [Resource::Nofile, Resource::Memlock].map(raise).into()
+}

@@ -1,0 +1,24 @@
+//! Which cgroup is spending the CPU, on what, and why. docs/architecture.md is the map of the code.
+#![deny(unsafe_code)]
+
+mod analysis;
+mod cgroup;
+mod cli;
+mod collect;
+mod doctor;
+mod event;
+mod names;
+mod recording;
+mod render;
+mod resolve;
+mod snapshot;
+mod sys;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("agent=warn")).init();
+    cli::Command::parse().run().unwrap_or_else(|error| cli::fail(&error))
+}

@@ -1,0 +1,12 @@
+//! Outputs. Each is a function of a snapshot.
+
+pub mod annotation;
+pub mod doctor;
+pub mod json;
+pub mod report;
+mod table;
+
+use anstyle::Style;
+
+const HEADING: Style = Style::new().bold();
+const DIM: Style = Style::new().dimmed();

@@ -1,0 +1,210 @@
+//! The text of `trace` and `report`.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use super::table::{self, count, file_name, shorten};
+use super::{DIM, HEADING, annotation};
+use crate::analysis::counters::{self, Row};
+use crate::analysis::{annotate, functions, percent};
+use crate::names::printable;
+use crate::snapshot::{Count, Snapshot};
+
+/// With more counters than this, each gets a line and not a column.
+const MOST_COLUMNS: usize = 8;
+
+pub fn write(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result<()> {
+    writeln!(out, "{HEADING}Counters over {}{HEADING:#}", table::time(snapshot.duration_ns))?;
+    write_counters(out, snapshot, top)?;
+    write_functions(out, snapshot, top)?;
+    write_hot_spots(out, snapshot)?;
+    write_caveats(out, snapshot)
+}
+
+/// One interval of `-I`, which ended `elapsed_ns` into the trace.
+pub fn write_interval(
+    out: &mut dyn Write,
+    snapshot: &Snapshot,
+    elapsed_ns: u64,
+    top: usize,
+) -> io::Result<()> {
+    writeln!(out, "{HEADING}At {}{HEADING:#}", table::time(elapsed_ns))?;
+    write_counters(out, snapshot, top)?;
+    writeln!(out)
+}
+
+/// The title of each figure of a cgroup, and its text for `counts`.
+fn figures(snapshot: &Snapshot, counts: &[Count]) -> Vec<(String, String)> {
+    let mut figures = Vec::new();
+    for (index, (counter, measured)) in snapshot.counters.iter().zip(counts).enumerate() {
+        let value = measured.estimate().map(if counter.is_clock { table::time } else { count });
+        let text = match value {
+            None => "not counted".into(),
+            Some(value) if measured.running() < 0.995 => {
+                format!("{value} ({:.0}%)", 100.0 * measured.running())
+            }
+            Some(value) => value,
+        };
+        figures.push((counter.name.clone(), text));
+        if counter.is_clock && !snapshot.counters[..index].iter().any(|earlier| earlier.is_clock) {
+            let cpus = measured
+                .estimate()
+                .map(|busy| format!("{:.2}", percent(busy, snapshot.duration_ns) / 100.0));
+            figures.push(("CPUs".into(), cpus.unwrap_or("-".into())));
+        }
+    }
+    figures.extend(snapshot.ratios.iter().map(|ratio| {
+        let is_rate = ratio.name.contains("-rate");
+        let show = |value: f64| {
+            if is_rate { format!("{:.2}%", 100.0 * value) } else { format!("{value:.2}") }
+        };
+        (ratio.name.clone(), counters::quotient(ratio, counts).map_or("-".into(), show))
+    }));
+    figures
+}
+
+/// The busiest cgroups in the order of the tree. A parent's own tasks get a line of their own.
+fn busiest<'a>(rows: &'a [Row], top: usize) -> Vec<(String, &'a [Count])> {
+    let mut chosen: Vec<_> = (0..rows.len()).collect();
+    chosen.sort_by_key(|&index| {
+        Reverse(rows[index].total.first().map(|count| (count.value, count.enabled_ns)))
+    });
+    chosen.truncate(top);
+    chosen.sort_unstable();
+    let mut lines = Vec::new();
+    for Row { path, own, total, .. } in chosen.into_iter().map(|index| &rows[index]) {
+        lines.push((shorten(path, 72), total.as_slice()));
+        if own
+            .iter()
+            .zip(total)
+            .any(|(own, total)| own.enabled_ns > 0 && own.enabled_ns < total.enabled_ns)
+        {
+            lines.push(("  its own tasks".into(), own));
+        }
+    }
+    lines
+}
+
+fn write_counters(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result<()> {
+    let rows = counters::rows(snapshot);
+    let lines = busiest(&rows, top);
+    if snapshot.counters.len() <= MOST_COLUMNS {
+        let titles = figures(snapshot, &vec![Count::default(); snapshot.counters.len()]);
+        let titles: Vec<_> = ["<cgroup".into()]
+            .into_iter()
+            .chain(titles.into_iter().map(|(title, _)| title))
+            .collect();
+        let line = |(path, counts): (String, &[Count])| {
+            [path]
+                .into_iter()
+                .chain(figures(snapshot, counts).into_iter().map(|(_, text)| text))
+                .collect()
+        };
+        table::write(out, &titles, lines.into_iter().map(line))?;
+    } else {
+        let mut zeros = false;
+        let long = lines.into_iter().flat_map(|(path, counts)| {
+            let mut figures = figures(snapshot, counts);
+            let all = figures.len();
+            figures.retain(|(_, text)| text != "0");
+            zeros |= figures.len() < all;
+            figures.into_iter().map(move |(title, text)| vec![path.clone(), title, text])
+        });
+        table::write(out, &["<cgroup", "<event", "count"].map(String::from), long)?;
+        if zeros {
+            writeln!(out, "  {DIM}the other counts are 0{DIM:#}")?;
+        }
+    }
+    table::more(out, rows.len(), top)
+}
+
+fn write_functions(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result<()> {
+    let all = functions::by_cgroup(snapshot);
+    for ((event, total), index) in snapshot.events.iter().zip(functions::totals(snapshot)).zip(0..)
+    {
+        writeln!(
+            out,
+            "\n{HEADING}Hottest functions by {}{HEADING:#}, {} samples",
+            printable(event),
+            count(total.hits)
+        )?;
+        let rows: Vec<_> = all.iter().filter(|row| row.event == index).collect();
+        if rows.is_empty() {
+            continue;
+        }
+        let cells = rows.iter().take(top).map(|row| {
+            let object = &snapshot.objects[row.object as usize];
+            vec![
+                format!("{:.2}%", percent(row.period, total.period)),
+                count(row.hits),
+                shorten(&snapshot.cgroups[row.cgroup as usize].path, 48),
+                shorten(file_name(&object.path), 32),
+                match row.function {
+                    Some(function) => shorten(&snapshot.functions[function as usize].name, 120),
+                    None => format!("[unnamed: {}]", object.why_unnamed),
+                },
+            ]
+        });
+        table::write(
+            out,
+            &["share", "hits", "<cgroup", "<object", "<function"].map(String::from),
+            cells,
+        )?;
+        table::more(out, rows.len(), top)?;
+    }
+    Ok(())
+}
+
+/// For each event the hottest function, and the hottest with code if that is another.
+fn write_hot_spots(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
+    for of_event in annotate::histograms(snapshot).chunk_by(|a, b| a.event == b.event) {
+        let with_code = of_event
+            .iter()
+            .position(|it| !snapshot.functions[it.function as usize].code.is_empty());
+        for index in [0].into_iter().chain(with_code.filter(|index| *index > 0)) {
+            writeln!(out)?;
+            annotation::write_hot_spot(out, snapshot, &of_event[index])?;
+        }
+    }
+    Ok(())
+}
+
+fn write_caveats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
+    let mut by_reason: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for missing in counters::not_measured(snapshot) {
+        by_reason.entry(missing.reason).or_default().push(missing.event);
+    }
+    let not_measured =
+        by_reason.into_iter().map(|(reason, events)| format!("{}: {reason}", events.join(", ")));
+    let lost = snapshot.lost.iter().filter(|(kind, number)| **number > 0 && *kind != "map_full");
+    let lost = lost.map(|(kind, number)| format!("{} {}", count(*number), describe_loss(kind)));
+    let sections: [(_, Vec<_>); 3] = [
+        ("Not measured", not_measured.collect()),
+        ("Lost", lost.collect()),
+        ("Notes", snapshot.notes.clone()),
+    ];
+    for (title, lines) in sections.into_iter().filter(|(_, lines)| !lines.is_empty()) {
+        writeln!(out, "\n{HEADING}{title}{HEADING:#}")?;
+        lines.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
+    }
+    Ok(())
+}
+
+fn describe_loss(kind: &str) -> &str {
+    match kind {
+        "slices_map" => "time slices with their counts, as the slices map was full",
+        "samples_map" => "samples, as the samples map was full",
+        "notices_map" => "notices of cgroups and processes, as the notices map was full",
+        "unseen_switches" => {
+            "context switches that the kernel did not report; the slices around them are inexact"
+        }
+        "mapping_gaps" => {
+            "gaps in the kernel's mapping records; samples from those times are unnamed"
+        }
+        "skipped_samples" => {
+            "samples that the kernel skipped, by estimate; in CPU scope, of any cgroup or of idle time"
+        }
+        other => other,
+    }
+}

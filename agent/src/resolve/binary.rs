@@ -1,0 +1,181 @@
+//! A program or a shared library.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use object::{Object as _, ObjectSegment};
+
+use super::code::Code;
+use super::contents::{Contents, Parts};
+use super::linkage::{self, Linkage, Slot};
+use super::root::Root;
+use super::symbols::{Symbol, Symbols};
+use super::{debug, lines};
+use crate::names;
+use crate::snapshot::builder::Builder;
+use crate::snapshot::{Architecture, Object};
+
+/// An offset in a file, as opposed to an address in the file's own terms.
+#[derive(Clone, Copy)]
+pub struct FileOffset(pub u64);
+
+struct Parsed {
+    object: Object,
+    /// The file offsets of each loaded segment, and its address.
+    segments: Vec<(Range<u64>, u64)>,
+    plt: Vec<Range<u64>>,
+    symbols: Symbols,
+    /// The file that has the DWARF.
+    debug: Option<Rc<Contents>>,
+}
+
+pub struct Binary {
+    pub contents: Rc<Contents>,
+    pub root: Rc<Root>,
+    path: PathBuf,
+    /// Most files that a process maps never get a sample.
+    parsed: OnceCell<Option<Parsed>>,
+    linkage: OnceCell<Linkage>,
+}
+
+impl Binary {
+    pub fn new(contents: Rc<Contents>, path: PathBuf, root: Rc<Root>) -> Self {
+        Self { contents, root, path, parsed: OnceCell::new(), linkage: OnceCell::new() }
+    }
+
+    fn bare_object(&self, why_unnamed: &str) -> Object {
+        let path = names::from_bytes(self.path.as_os_str().as_bytes());
+        Object { path, why_unnamed: why_unnamed.into(), ..Object::default() }
+    }
+
+    fn parse(&self) -> Option<Parsed> {
+        let parts = Parts::new(&self.contents);
+        let elf = parts.elf()?;
+        let architecture = match elf.architecture() {
+            object::Architecture::X86_64 | object::Architecture::X86_64_X32 => Architecture::X86_64,
+            object::Architecture::I386 => Architecture::X86,
+            object::Architecture::Aarch64 => Architecture::Arm64,
+            _ => Architecture::Other,
+        };
+        let segments = elf.segments().map(|segment| {
+            let (offset, size) = segment.file_range();
+            (offset..offset.saturating_add(size), segment.address())
+        });
+        let (segments, plt, build_id) =
+            (segments.collect(), linkage::plt_sections(&elf), debug::build_id(&elf));
+        let debug = match lines::has_dwarf(&elf) {
+            true => Some(self.contents.clone()),
+            false => debug::separate(&elf, &self.path, &self.root),
+        };
+        let fuller = debug.as_ref().filter(|_| elf.symbols().next().is_none());
+        let fuller = fuller
+            .map(|debug| Symbols::new(Parts::new(debug)))
+            .filter(|symbols| !symbols.is_stripped());
+        let symbols = fuller.unwrap_or_else(|| Symbols::new(parts));
+        let why_unnamed = match symbols.is_stripped() {
+            true => "it is stripped, and its debug symbols are not installed",
+            false => "no symbol covers the address",
+        };
+        let fingerprint = if build_id.is_empty() { self.contents.fingerprint() } else { 0 };
+        let object = Object {
+            build_id,
+            fingerprint,
+            architecture: architecture.into(),
+            ..self.bare_object(why_unnamed)
+        };
+        Some(Parsed { object, segments, plt, symbols, debug })
+    }
+
+    fn parsed(&self) -> Option<&Parsed> {
+        self.parsed.get_or_init(|| self.parse()).as_ref()
+    }
+
+    pub fn address(&self, FileOffset(offset): FileOffset) -> Option<u64> {
+        let (offsets, address) =
+            self.parsed()?.segments.iter().find(|(offsets, _)| offsets.contains(&offset))?;
+        address.checked_add(offset - offsets.start)
+    }
+
+    fn linkage(&self) -> Option<&Linkage> {
+        let architecture = self.parsed()?.object.architecture();
+        let read = || Parts::new(&self.contents).elf().map(|elf| Linkage::new(&elf, architecture));
+        Some(self.linkage.get_or_init(|| read().unwrap_or_default()))
+    }
+
+    fn stub(&self, address: u64) -> Option<(Range<u64>, u64)> {
+        self.parsed()?.plt.iter().find(|plt| plt.contains(&address))?;
+        self.linkage()?.stub(address)
+    }
+}
+
+impl Code for Binary {
+    fn start(&self, address: u64) -> Option<u64> {
+        self.stub(address)
+            .map(|(stub, _)| stub.start)
+            .or_else(|| self.parsed()?.symbols.start(address))
+    }
+
+    fn symbol(&self, address: u64) -> Option<Symbol> {
+        match self.stub(address) {
+            Some((addresses, slot)) => {
+                Some(Symbol { addresses, name: format!("{}@plt", self.pointee(slot)?) })
+            }
+            None => self.parsed()?.symbols.find(address),
+        }
+    }
+
+    fn object(&self, _address: u64) -> (Object, u64) {
+        let object = match self.parsed() {
+            _ if !self.contents.is_unchanged() => {
+                self.bare_object("the file was overwritten before it was read")
+            }
+            Some(parsed) => parsed.object.clone(),
+            None => {
+                self.bare_object("it is not an ELF file, or it has a table of more than 512 MiB")
+            }
+        };
+        (object, 0)
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), &'static str> {
+        let mut segments = self.parsed().into_iter().flat_map(|parsed| &parsed.segments);
+        let offset = segments.find_map(|(offsets, start)| {
+            offsets
+                .start
+                .checked_add(address.checked_sub(*start)?)
+                .filter(|offset| offsets.contains(offset))
+        });
+        offset
+            .and_then(|offset| self.contents.read(offset, bytes))
+            .ok_or("the file could not be read")
+    }
+
+    fn pointee(&self, address: u64) -> Option<String> {
+        match self.linkage()?.slot(address)? {
+            Slot::Import(name) => Some(name.clone()),
+            Slot::Address(address) => {
+                let symbol = self.parsed()?.symbols.find(*address)?;
+                (symbol.addresses.start == *address).then_some(symbol.name)
+            }
+        }
+    }
+
+    fn add_lines(&self, builder: &mut Builder, functions: &[u32]) {
+        let Some(parts) = self.parsed().and_then(|parsed| parsed.debug.as_ref()).map(Parts::new)
+        else {
+            return;
+        };
+        let Some(elf) = parts.elf() else { return };
+        let supplement = debug::supplement(&elf, &self.root).as_ref().map(Parts::new);
+        let wanted = lines::add_lines(
+            builder,
+            functions,
+            &elf,
+            supplement.as_ref().and_then(Parts::elf).as_ref(),
+        );
+        lines::add_text(builder, wanted, &self.root, &self.contents.metadata);
+    }
+}

@@ -1,0 +1,139 @@
+//! Source positions from DWARF, and the text of their lines.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::Metadata;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use addr2line::gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
+use object::{Object, ObjectSection};
+
+use super::contents::{Elf, LARGEST_PART, modified};
+use super::demangle::demangle;
+use super::root::Root;
+use crate::names;
+use crate::snapshot::builder::Builder;
+use crate::snapshot::{Line, Position};
+
+const LARGEST_SOURCE: u64 = 32 << 20;
+const LONGEST_LINE: usize = 240;
+const DEEPEST_INLINING: usize = 128;
+
+type Context<'a> = addr2line::Context<EndianSlice<'a, LittleEndian>>;
+
+/// The lines whose text is wanted, by the index of their source.
+pub type Wanted = BTreeMap<u32, BTreeSet<u32>>;
+
+pub fn has_dwarf(elf: &Elf) -> bool {
+    elf.section_by_name(".debug_line").is_some_and(|section| section.file_range().is_some())
+}
+
+fn sections<'a>(elf: &Elf<'a>) -> DwarfSections<Cow<'a, [u8]>> {
+    let load = |id: SectionId| {
+        let unused =
+            matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists | SectionId::DebugMacro);
+        let data = elf.section_by_name(id.name()).filter(|_| !unused)?.compressed_data().ok()?;
+        (data.uncompressed_size <= LARGEST_PART).then(|| data.decompress().ok())?
+    };
+    let Ok(sections) =
+        DwarfSections::load(|id| Ok::<_, std::convert::Infallible>(load(id).unwrap_or_default()));
+    sections
+}
+
+/// Gives `functions` their lines, and returns those that they came from.
+pub fn add_lines(
+    builder: &mut Builder,
+    functions: &[u32],
+    elf: &Elf,
+    supplement: Option<&Elf>,
+) -> Wanted {
+    let (sections, supplement) = (sections(elf), supplement.map(sections));
+    let dwarf = sections
+        .borrow_with_sup(supplement.as_ref(), |section| EndianSlice::new(section, LittleEndian));
+    let Ok(context) = Context::from_dwarf(dwarf) else { return Wanted::new() };
+    let mut reader =
+        Reader { context: &context, builder, wanted: Wanted::new(), demangled: HashMap::new() };
+    functions.iter().for_each(|function| reader.add_lines(*function as usize));
+    reader.wanted
+}
+
+struct Reader<'a> {
+    context: &'a Context<'a>,
+    builder: &'a mut Builder,
+    wanted: Wanted,
+    demangled: HashMap<&'a [u8], String>,
+}
+
+impl Reader<'_> {
+    fn add_lines(&mut self, index: usize) {
+        let function = &self.builder.snapshot.functions[index];
+        let (object, start, end) =
+            (function.object, function.address, function.address.saturating_add(function.size));
+        let rows = self.context.find_location_range(start, end).into_iter().flatten();
+        let edges = rows
+            .flat_map(|(address, length, _)| [address.max(start), address.saturating_add(length)]);
+        let mut lines = Vec::new();
+        for address in edges.filter(|edge| (start..end).contains(edge)).collect::<BTreeSet<_>>() {
+            lines.push(Line { offset: address - start, position: self.position(object, address) });
+        }
+        lines.dedup_by_key(|line| line.position);
+        self.builder.snapshot.functions[index].lines = lines;
+    }
+
+    fn position(&mut self, object: u32, address: u64) -> Option<u32> {
+        let mut frames = self.context.find_frames(address).skip_all_loads().ok()?;
+        let frames: Vec<_> =
+            std::iter::from_fn(|| frames.next().ok().flatten()).take(DEEPEST_INLINING).collect();
+        let (mut caller, mut innermost) = (None, None);
+        for frame in frames.into_iter().rev() {
+            let (file, line) =
+                frame.location.map_or((None, None), |location| (location.file, location.line));
+            let (source, line) =
+                (self.builder.source(object, file.unwrap_or_default()), line.unwrap_or(0));
+            let name =
+                frame.function.filter(|_| caller.is_some()).map(|function| function.name.slice());
+            let inlined = name
+                .map(|name| self.demangled.entry(name).or_insert_with(|| demangle(name)).clone());
+            caller = Some(self.builder.position(Position {
+                source,
+                line,
+                inlined: inlined.unwrap_or_default(),
+                caller,
+            }));
+            innermost = Some((source, line));
+        }
+        let (source, line) = innermost?;
+        self.wanted.entry(source).or_default().insert(line);
+        caller
+    }
+}
+
+/// Reads the wanted lines from inside `root`. `program` is the file that was built from them.
+pub fn add_text(builder: &mut Builder, wanted: Wanted, root: &Root, program: &Metadata) {
+    for (source, numbers) in wanted {
+        let source = &mut builder.snapshot.sources[source as usize];
+        let Some(text) = read_source(Path::new(&source.path), root, program) else { continue };
+        let lines = text
+            .split(|byte| *byte == b'\n')
+            .zip(1..)
+            .filter(|(_, number)| numbers.contains(number));
+        source.lines.extend(lines.map(|(line, number)| {
+            (number, names::from_bytes(line.trim_ascii_end()).chars().take(LONGEST_LINE).collect())
+        }));
+    }
+}
+
+fn read_source(path: &Path, root: &Root, program: &Metadata) -> Option<Vec<u8>> {
+    let file = root.open(path)?;
+    let source = file.metadata().ok()?;
+    // Whoever built the program chose the path, and must not get a file that they could not read.
+    let readable = source.mode() & 0o004 != 0 || source.uid() == program.uid();
+    // After an edit the line numbers point at other text.
+    let current = modified(&source) <= modified(program);
+    let mut text = Vec::new();
+    (readable && current && source.len() <= LARGEST_SOURCE).then_some(())?;
+    file.take(LARGEST_SOURCE).read_to_end(&mut text).ok()?;
+    Some(text)
+}

@@ -1,0 +1,108 @@
+//! The file format: a magic string, a version, and one protobuf message in a checksummed zstd frame.
+
+use std::io::{self, Read, Write};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use prost::Message;
+
+use super::Snapshot;
+
+const MAGIC: &[u8; 8] = b"AGENTSNP";
+const VERSION: u32 = 1;
+/// The largest message, once unpacked.
+const LIMIT: u64 = 1 << 30;
+
+pub fn write(snapshot: &Snapshot, mut to: impl Write) -> Result<()> {
+    let message = snapshot.encode_to_vec();
+    ensure!(message.len() as u64 <= LIMIT, "the snapshot is past the limit of {} MiB", LIMIT >> 20);
+    to.write_all(MAGIC)?;
+    to.write_all(&VERSION.to_le_bytes())?;
+    let mut frame = zstd::Encoder::new(to, zstd::DEFAULT_COMPRESSION_LEVEL)?;
+    frame.include_checksum(true)?;
+    frame.set_pledged_src_size(Some(message.len() as u64))?;
+    frame.write_all(&message)?;
+    Ok(frame.finish()?.flush()?)
+}
+
+pub fn read(mut from: impl Read) -> Result<Snapshot> {
+    const REMEDY: &str = "copy it again, or make a new one with `agent trace -o FILE`";
+    let mut header = Vec::new();
+    from.by_ref().take(12).read_to_end(&mut header)?;
+    let version = match header.strip_prefix(MAGIC).map(<[u8; 4]>::try_from) {
+        Some(Ok(version)) => u32::from_le_bytes(version),
+        _ if header.is_empty() => bail!("it is empty; {REMEDY}"),
+        _ if header.starts_with(MAGIC) || MAGIC.starts_with(&header) => {
+            bail!("it is truncated; {REMEDY}")
+        }
+        _ => bail!("it is not a snapshot; `agent trace -o FILE` makes one"),
+    };
+    ensure!(
+        version == VERSION,
+        "it has format version {version}, and this agent reads {VERSION}; upgrade the agent"
+    );
+
+    let mut message = Vec::new();
+    zstd::Decoder::new(from)?.take(LIMIT + 1).read_to_end(&mut message).map_err(
+        |error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => anyhow!("it is truncated; {REMEDY}"),
+            _ if error.raw_os_error().is_some() => error.into(),
+            _ => anyhow!("it is corrupt ({error}); {REMEDY}"),
+        },
+    )?;
+    ensure!(
+        message.len() as u64 <= LIMIT,
+        "it unpacks to more than the limit of {} MiB",
+        LIMIT >> 20
+    );
+    let snapshot = Snapshot::decode(message.as_slice()).context("it is corrupt")?;
+    snapshot.validate().context("it is corrupt")?;
+    Ok(snapshot)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::snapshot::{Cgroup, Sample};
+
+    fn bytes(snapshot: &Snapshot) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        write(snapshot, &mut bytes).unwrap();
+        bytes
+    }
+
+    fn example() -> Snapshot {
+        let cgroups = vec![Cgroup { path: "/a".into(), counts: Vec::new() }];
+        Snapshot { duration_ns: 5, host: "node".into(), cgroups, ..Snapshot::default() }
+    }
+
+    #[test]
+    fn every_truncation_is_named() {
+        let whole = bytes(&example());
+        for length in 1..whole.len() {
+            let error = read(&whole[..length]).unwrap_err().to_string();
+            assert!(error.contains("truncated"), "{length}: {error}");
+        }
+    }
+
+    #[test]
+    fn no_flipped_bit_gives_another_snapshot() {
+        let whole = bytes(&example());
+        assert_eq!(read(whole.as_slice()).unwrap(), example());
+        for bit in 0..whole.len() * 8 {
+            let mut damaged = whole.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(
+                read(damaged.as_slice()).ok().is_none_or(|read| read == example()),
+                "bit {bit}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_index_out_of_range_is_refused() {
+        let snapshot = Snapshot { samples: vec![Sample::default()], ..example() };
+        assert!(
+            format!("{:#}", read(bytes(&snapshot).as_slice()).unwrap_err()).contains("missing")
+        );
+    }
+}

@@ -1,0 +1,212 @@
+//! The stored messages. A tag is never reused and never changes its meaning: old files must open.
+//!
+//! An index refers to the list in [`Snapshot`] that has the field's name.
+
+use std::collections::BTreeMap;
+
+use prost::{Enumeration, Message};
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Snapshot {
+    #[prost(int64, tag = "1")]
+    pub start_unix_ns: i64,
+    #[prost(uint64, tag = "2")]
+    pub duration_ns: u64,
+    #[prost(string, tag = "3")]
+    pub host: String,
+    #[prost(string, tag = "4")]
+    pub kernel: String,
+    #[prost(message, repeated, tag = "5")]
+    pub counters: Vec<Counter>,
+    #[prost(message, repeated, tag = "6")]
+    pub ratios: Vec<Ratio>,
+    #[prost(message, repeated, tag = "7")]
+    pub cgroups: Vec<Cgroup>,
+    /// The names of the sampled events.
+    #[prost(string, repeated, tag = "8")]
+    pub events: Vec<String>,
+    #[prost(message, repeated, tag = "9")]
+    pub objects: Vec<Object>,
+    #[prost(message, repeated, tag = "10")]
+    pub functions: Vec<Function>,
+    #[prost(message, repeated, tag = "11")]
+    pub samples: Vec<Sample>,
+    #[prost(message, repeated, tag = "12")]
+    pub sources: Vec<Source>,
+    #[prost(message, repeated, tag = "13")]
+    pub positions: Vec<Position>,
+    #[prost(message, repeated, tag = "14")]
+    pub not_measured: Vec<NotMeasured>,
+    /// How many things of each kind were dropped.
+    #[prost(btree_map = "string, uint64", tag = "15")]
+    pub lost: BTreeMap<String, u64>,
+    #[prost(string, repeated, tag = "16")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Counter {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Whether it counts nanoseconds.
+    #[prost(bool, tag = "2")]
+    pub is_clock: bool,
+}
+
+/// The quotient of two counters that were scheduled together.
+#[derive(Clone, PartialEq, Message)]
+pub struct Ratio {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(uint32, tag = "2")]
+    pub numerator: u32,
+    #[prost(uint32, tag = "3")]
+    pub denominator: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Cgroup {
+    #[prost(string, tag = "1")]
+    pub path: String,
+    /// For its own tasks, one for each counter.
+    #[prost(message, repeated, tag = "2")]
+    pub counts: Vec<Count>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Count {
+    /// The sum over intervals, each scaled for multiplexing.
+    #[prost(uint64, tag = "1")]
+    pub value: u64,
+    /// The time for which the cgroup ran.
+    #[prost(uint64, tag = "2")]
+    pub enabled_ns: u64,
+    /// The part of it in which the event held a counter.
+    #[prost(uint64, tag = "3")]
+    pub running_ns: u64,
+    /// The part of it that fell in intervals in which the event never held one.
+    #[prost(uint64, tag = "4")]
+    pub blind_ns: u64,
+}
+
+/// A program, a library, the kernel, or a kind of memory that has no file.
+#[derive(Clone, Eq, Hash, PartialEq, Message)]
+pub struct Object {
+    #[prost(string, tag = "1")]
+    pub path: String,
+    #[prost(bytes, tag = "2")]
+    pub build_id: Vec<u8>,
+    #[prost(enumeration = "Architecture", tag = "3")]
+    pub architecture: i32,
+    /// Why samples in it may have no function.
+    #[prost(string, tag = "4")]
+    pub why_unnamed: String,
+    /// Tells apart the files at one path that have no build id.
+    #[prost(uint32, tag = "5")]
+    pub fingerprint: u32,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Enumeration)]
+pub enum Architecture {
+    Other = 0,
+    X86_64 = 1,
+    Arm64 = 2,
+    X86 = 3,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    #[prost(uint32, tag = "1")]
+    pub object: u32,
+    /// Demangled.
+    #[prost(string, tag = "2")]
+    pub name: String,
+    /// The address in the object's own terms, never the one at run time.
+    #[prost(uint64, tag = "3")]
+    pub address: u64,
+    #[prost(uint64, tag = "4")]
+    pub size: u64,
+    #[prost(bytes, tag = "5")]
+    pub code: Vec<u8>,
+    #[prost(string, tag = "6")]
+    pub why_no_code: String,
+    /// By offset. Each holds until the next.
+    #[prost(message, repeated, tag = "7")]
+    pub lines: Vec<Line>,
+    /// The names of what its instructions refer to, by distance from the function's start.
+    #[prost(btree_map = "sint64, string", tag = "8")]
+    pub references: BTreeMap<i64, String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Line {
+    #[prost(uint64, tag = "1")]
+    pub offset: u64,
+    #[prost(uint32, optional, tag = "2")]
+    pub position: Option<u32>,
+}
+
+/// A place in the source.
+#[derive(Clone, Eq, Hash, PartialEq, Message)]
+pub struct Position {
+    #[prost(uint32, tag = "1")]
+    pub source: u32,
+    /// 0 for code that belongs to no one line.
+    #[prost(uint32, tag = "2")]
+    pub line: u32,
+    /// In inlined code, the function that it came from, and the earlier position of the call.
+    #[prost(string, tag = "3")]
+    pub inlined: String,
+    #[prost(uint32, optional, tag = "4")]
+    pub caller: Option<u32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Source {
+    #[prost(string, tag = "1")]
+    pub path: String,
+    /// The text of the lines that sampled functions came from.
+    #[prost(btree_map = "uint32, string", tag = "2")]
+    pub lines: BTreeMap<u32, String>,
+}
+
+/// All the samples at one place.
+#[derive(Clone, Copy, Eq, Hash, Ord, PartialEq, PartialOrd, Message)]
+pub struct Sample {
+    #[prost(uint32, tag = "1")]
+    pub event: u32,
+    #[prost(uint32, tag = "2")]
+    pub cgroup: u32,
+    #[prost(uint32, tag = "3")]
+    pub object: u32,
+    #[prost(uint32, optional, tag = "4")]
+    pub function: Option<u32>,
+    /// From the function's start, or else the offset in the file.
+    #[prost(uint64, tag = "5")]
+    pub offset: u64,
+    #[prost(uint64, tag = "6")]
+    pub hits: u64,
+    #[prost(uint64, tag = "7")]
+    pub period: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct NotMeasured {
+    #[prost(string, tag = "1")]
+    pub event: String,
+    #[prost(string, tag = "2")]
+    pub reason: String,
+}
+
+impl Snapshot {
+    /// Each inlined function at a position, innermost first, with the position of its call.
+    pub fn inlining<'a>(
+        &'a self,
+        position: &'a Position,
+    ) -> impl Iterator<Item = (&'a str, &'a Position)> {
+        let step = |inner: &'a Position| {
+            Some((inner.inlined.as_str(), &self.positions[inner.caller? as usize]))
+        };
+        std::iter::successors(step(position), move |(_, call)| step(call))
+    }
+}

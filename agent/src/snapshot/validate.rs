@@ -1,0 +1,52 @@
+//! What the rest of the agent may assume of a snapshot, whoever wrote the file.
+
+use anyhow::{Result, ensure};
+
+use super::Snapshot;
+
+fn has<T>(list: &[T], index: u32) -> bool {
+    (index as usize) < list.len()
+}
+
+impl Snapshot {
+    /// Every index is in range, chains of callers end, and sums of samples fit in 64 bits.
+    pub fn validate(&self) -> Result<()> {
+        for ratio in &self.ratios {
+            let known =
+                has(&self.counters, ratio.numerator) && has(&self.counters, ratio.denominator);
+            ensure!(known, "a ratio refers to no counter");
+        }
+        for cgroup in &self.cgroups {
+            ensure!(cgroup.path.starts_with('/'), "a cgroup's path is not absolute");
+            ensure!(cgroup.counts.len() == self.counters.len(), "a cgroup lacks counts");
+        }
+        for function in &self.functions {
+            ensure!(has(&self.objects, function.object), "a function refers to no object");
+            let mut positions = function.lines.iter().filter_map(|line| line.position);
+            ensure!(
+                positions.all(|position| has(&self.positions, position)),
+                "a line refers to no position"
+            );
+        }
+        for (position, index) in self.positions.iter().zip(0..) {
+            ensure!(has(&self.sources, position.source), "a position refers to no source");
+            ensure!(
+                position.caller.is_none_or(|caller| caller < index),
+                "a position is its own caller"
+            );
+        }
+        let mut sums = Some((0_u64, 0_u64));
+        for sample in &self.samples {
+            let known = has(&self.events, sample.event)
+                && has(&self.cgroups, sample.cgroup)
+                && has(&self.objects, sample.object)
+                && sample.function.is_none_or(|function| has(&self.functions, function));
+            ensure!(known, "a sample refers to something that is missing");
+            sums = sums.and_then(|sums| {
+                sums.0.checked_add(sample.hits).zip(sums.1.checked_add(sample.period))
+            });
+        }
+        ensure!(sums.is_some(), "its samples add up to more than 64 bits");
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! What the machine that runs the tests offers.
+//!
+//! A rig declares its features in `AGENT_TEST_OFFERS`. A test that needs a missing feature is
+//! ignored, unless the rig declared it: then the test fails.
+
+use std::fs;
+use std::path::Path;
+
+use crate::cgroup;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Feature {
+    Root,
+    /// A machine of the tests' own, whose sysctls, CPUs and mounts they may change.
+    Guest,
+    /// Not emulated, so it can take large workloads.
+    Native,
+    /// gcc, g++, objcopy, rustc, perf, redis, and the debug symbols of the C library.
+    Tools,
+    TwoCpus,
+    ManyCpus,
+    NoPmu,
+    /// Any hardware counters.
+    Pmu,
+    /// QEMU's, which counts exactly: seven counters, and four cycles to an instruction.
+    ExactPmu,
+    /// Tests use cgroup v2.
+    V2,
+    /// Tests use the `perf_event` hierarchy of cgroup v1.
+    V1,
+    /// Some cgroup v1 hierarchy has no `perf_event` controller.
+    OtherV1,
+    /// Cgroup v2 with no controller enabled.
+    FreshV2,
+    Kcore,
+}
+
+fn has_word(file: &str, word: &str) -> bool {
+    fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|own| own == word))
+}
+
+pub fn cpus() -> usize {
+    rustix::thread::sched_getaffinity(None).unwrap().count() as usize
+}
+
+impl Feature {
+    pub fn is_declared(self) -> bool {
+        std::env::var("AGENT_TEST_OFFERS")
+            .is_ok_and(|all| all.split(',').any(|name| name == format!("{self:?}")))
+    }
+
+    pub fn is_present(self) -> bool {
+        match self {
+            Self::Root => rustix::process::geteuid().is_root() && cgroup::mount().is_some(),
+            Self::Guest => has_word("/proc/cmdline", "agent_test_guest"),
+            Self::Native => !Self::Guest.is_present(),
+            Self::Tools if !Path::new("/usr/lib/debug/.build-id").exists() => false,
+            Self::Tools => {
+                ["gcc", "g++", "objcopy", "rustc", "perf", "redis-server", "redis-benchmark"]
+                    .iter()
+                    .all(|tool| {
+                        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+                            .any(|path| path.join(tool).exists())
+                    })
+            }
+            Self::TwoCpus => cpus() >= 2,
+            Self::ManyCpus => cpus() > 64,
+            Self::NoPmu => !Self::Pmu.is_present(),
+            Self::Pmu => {
+                let mut pmus =
+                    fs::read_dir("/sys/bus/event_source/devices").into_iter().flatten().flatten();
+                pmus.any(|pmu| pmu.file_name() == "cpu" || pmu.path().join("cpus").exists())
+            }
+            Self::ExactPmu => Self::Guest.is_present() && Self::Pmu.is_present(),
+            Self::V2 => {
+                cgroup::mount().is_some_and(|mount| mount.join("cgroup.controllers").exists())
+            }
+            Self::V1 => cgroup::mount().is_some() && !Self::V2.is_present(),
+            Self::OtherV1 => Path::new("/sys/fs/cgroup/memory/tasks").exists(),
+            Self::FreshV2 => fs::read("/sys/fs/cgroup/cgroup.subtree_control")
+                .is_ok_and(|all| all.trim_ascii().is_empty()),
+            Self::Kcore => Path::new("/proc/kcore").exists(),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Tests of the real binary on the real kernel. The same ones run on every rig.
+
+mod annotate;
+mod cgroups;
+mod command;
+mod counters;
+mod doctor;
+mod errors;
+mod host;
+mod names;
+mod peers;
+mod pmu;
+mod samples;
+mod snapshots;
+
+use agent_tests::rig::Feature;
+use libtest_mimic::{Arguments, Completion, Trial};
+
+pub struct Test {
+    name: &'static str,
+    needs: &'static [Feature],
+    run: fn(),
+}
+
+/// Lists a module's tests, each with the features that it needs.
+macro_rules! tests {
+    ($($name:ident: [$($need:ident),*],)*) => {
+        pub const TESTS: &[crate::Test] = &[$(crate::Test {
+            name: concat!(module_path!(), "::", stringify!($name)),
+            needs: &[$(agent_tests::rig::Feature::$need),*],
+            run: $name,
+        }),*];
+    };
+}
+pub(crate) use tests;
+
+/// Checks that `measured` is within `percent` of `truth`.
+#[track_caller]
+pub fn assert_near(what: &str, measured: u64, truth: u64, percent: f64) {
+    let error = 100.0 * (measured as f64 - truth as f64) / truth as f64;
+    if std::env::var_os("AGENT_TEST_FIGURES").is_some() {
+        println!("\n    {what}: {measured} for {truth} ({error:+.3}%)");
+    }
+    assert!(error.abs() <= percent, "{what}: {measured} is {error:+.2}% from {truth}");
+}
+
+pub fn pause(milliseconds: u64) {
+    std::thread::sleep(std::time::Duration::from_millis(milliseconds));
+}
+
+fn trial(test: &'static Test) -> Trial {
+    Trial::ignorable_test(test.name.trim_start_matches("e2e::"), || {
+        let missing: Vec<_> = test.needs.iter().filter(|need| !need.is_present()).collect();
+        match missing.iter().find(|need| need.is_declared()) {
+            Some(declared) => {
+                Err(format!("the rig declares {declared:?}, but it is missing").into())
+            }
+            None if missing.is_empty() => {
+                (test.run)();
+                Ok(Completion::Completed)
+            }
+            None => Ok(Completion::ignored_with(format!("needs {missing:?}"))),
+        }
+    })
+}
+
+fn main() {
+    let mut arguments = Arguments::from_args();
+    // The tests measure CPU time, and some change the machine.
+    arguments.test_threads = Some(1);
+    // `cargo test` builds another package's program only if that package has integration tests.
+    if let Some(cargo) =
+        std::env::var_os("CARGO").filter(|_| !arguments.list && !Feature::Root.is_declared())
+    {
+        let profile = if cfg!(debug_assertions) { "--profile=dev" } else { "--profile=release" };
+        agent_tests::output(std::process::Command::new(cargo).args([
+            "build",
+            "--workspace",
+            "--bins",
+            profile,
+        ]));
+    }
+    let modules = [
+        counters::TESTS,
+        cgroups::TESTS,
+        samples::TESTS,
+        names::TESTS,
+        annotate::TESTS,
+        snapshots::TESTS,
+        command::TESTS,
+        errors::TESTS,
+        doctor::TESTS,
+        pmu::TESTS,
+        peers::TESTS,
+        host::TESTS,
+    ];
+    libtest_mimic::run(&arguments, modules.into_iter().flatten().map(trial).collect()).exit();
+}

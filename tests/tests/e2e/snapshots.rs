@@ -1,0 +1,205 @@
+//! Saving and reading snapshots.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+
+use agent_tests::agent::{self, Report, Trace, assert_fails};
+use agent_tests::cgroup::Cgroup;
+use agent_tests::workload::{self, Workload};
+use agent_tests::{Scratch, output};
+use rustix::process::Signal;
+
+crate::tests! {
+    a_snapshot_is_read_without_root_or_the_program: [Root],
+    a_cgroup_can_be_taken_as_the_whole: [Root],
+    a_snapshot_passes_through_a_pipe: [Root],
+    a_signal_still_reports_and_saves: [Root],
+    an_existing_file_is_replaced_whole_or_not_at_all: [Root],
+    every_format_version_opens: [],
+    a_damaged_snapshot_is_refused: [],
+}
+
+/// A snapshot of each format version, with the JSON of its `report` and `annotate` at the time.
+const FIXTURES: [(&[u8], &str); 1] =
+    [(include_bytes!("../../fixtures/v1.snapshot"), include_str!("../../fixtures/v1.json"))];
+
+fn a_snapshot_is_read_without_root_or_the_program() {
+    let scratch = Scratch::default();
+    fs::copy(workload::path(), format!("{scratch}/app")).unwrap();
+    let live = agent::json(&format!("trace -o {scratch}/s -- {scratch}/app spin=200"));
+    fs::remove_file(format!("{scratch}/app")).unwrap();
+    assert_eq!(fs::metadata(format!("{scratch}/s")).unwrap().mode() & 0o777, 0o600);
+    fs::set_permissions(format!("{scratch}/s"), fs::Permissions::from_mode(0o644)).unwrap();
+    assert_eq!(
+        Report::parse(&output(&mut agent::unprivileged(
+            &format!("report {scratch}/s --format json"),
+            &scratch
+        ))),
+        live
+    );
+    assert!(
+        output(&mut agent::unprivileged(&format!("annotate {scratch}/s spin"), &scratch))
+            .contains("code.rs:")
+    );
+    crate::annotate::assert_spin_is_annotated(&format!("{scratch}/s"));
+}
+
+fn a_cgroup_can_be_taken_as_the_whole() {
+    let (top, scratch) = (Cgroup::default(), Scratch::default());
+    let (first, second) = (top.child("first"), top.child("second"));
+    let trace = Trace::start(&format!("--cgroup {top} -o {scratch}/s"));
+    Workload::run(&first, "spin=200");
+    Workload::run(&second, "split=400");
+    let whole = trace.stop();
+    for path in [first.path.clone(), format!("{first}/")] {
+        let part = agent::json(&format!("report {scratch}/s --cgroup {path}"));
+        assert_eq!(part.list("cgroups"), std::slice::from_ref(whole.cgroup(&first.path)));
+        assert_eq!(part.hits(|_| true), whole.hits(|row| row["cgroup"] == first.path));
+        let annotated = agent::json(&format!("annotate {scratch}/s spin --cgroup {path}"));
+        let shares = crate::annotate::instructions(&annotated)
+            .iter()
+            .map(|row| row["percent"]["global_hits"].as_f64().unwrap());
+        assert!(
+            (shares.sum::<f64>()
+                - 100.0 * part.hits_in("spin") as f64 / part.hits(|_| true) as f64)
+                .abs()
+                < 1e-6
+        );
+    }
+    assert_fails(
+        &mut agent::agent(&format!("report {scratch}/s --cgroup {}/frist", top.path)),
+        1,
+        &[&first.path],
+    );
+    assert_fails(
+        &mut agent::agent(&format!("annotate {scratch}/s hot_sevnty")),
+        1,
+        &["did you mean hot_seventy"],
+    );
+}
+
+fn a_snapshot_passes_through_a_pipe() {
+    let scratch = Scratch::default();
+    let traced = agent::agent(&format!("trace -o - -- {} say=noise spin=200", workload::path()))
+        .output()
+        .unwrap();
+    let said = String::from_utf8_lossy(&traced.stderr);
+    assert!(said.contains("noise") && said.contains("Hot spot in spin"), "{said}");
+    fs::write(format!("{scratch}/s"), traced.stdout).unwrap();
+    let read = output(
+        agent::agent("report - --format json")
+            .stdin(fs::File::open(format!("{scratch}/s")).unwrap()),
+    );
+    Report::parse(&read).assert_hot("spin");
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let unread = agent::agent(&format!("annotate {scratch}/s")).stdout(writer).output().unwrap();
+    assert!(unread.status.success() && unread.stderr.is_empty(), "{unread:?}");
+}
+
+fn a_signal_still_reports_and_saves() {
+    let (cgroup, scratch) = (Cgroup::default(), Scratch::default());
+    for signal in [Signal::INT, Signal::TERM] {
+        let trace = Trace::start(&format!("--cgroup {cgroup} -d 10m -o {scratch}/s"));
+        Workload::run(&cgroup, "spin=150");
+        trace.process.signal(signal);
+        let live = Report::parse(&trace.wait().0);
+        assert!(live.hits_in("spin") > 30);
+        assert_eq!(agent::json(&format!("report {scratch}/s")), live);
+    }
+}
+
+fn an_existing_file_is_replaced_whole_or_not_at_all() {
+    let (cgroup, scratch) = (Cgroup::default(), Scratch::default());
+    fs::write(format!("{scratch}/s"), "precious").unwrap();
+    drop(Trace::start(&format!("--cgroup {cgroup} -o {scratch}/s")));
+
+    let mut limited = agent::agent(&format!("trace --cgroup {cgroup} -d 1ms -o {scratch}/s"));
+    let fail_long_writes = || {
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        let limit = rustix::process::Rlimit { current: Some(20), maximum: Some(20) };
+        Ok(rustix::process::setrlimit(rustix::process::Resource::Fsize, limit)?)
+    };
+    // SAFETY: the closure makes two system calls.
+    let failed =
+        unsafe { std::os::unix::process::CommandExt::pre_exec(&mut limited, fail_long_writes) }
+            .output()
+            .unwrap();
+    assert!(
+        String::from_utf8_lossy(&failed.stderr).contains("cannot save")
+            && failed.status.code() == Some(1),
+        "{failed:?}"
+    );
+    assert!(
+        String::from_utf8_lossy(&failed.stdout).contains(&cgroup.path),
+        "the report is still printed"
+    );
+    assert_eq!(fs::read_to_string(format!("{scratch}/s")).unwrap(), "precious");
+    assert_eq!(fs::read_dir(scratch.to_string()).unwrap().count(), 1);
+
+    let null = format!("{scratch}/null");
+    rustix::fs::mknodat(
+        rustix::fs::CWD,
+        &null,
+        rustix::fs::FileType::CharacterDevice,
+        0o666.into(),
+        rustix::fs::makedev(1, 3),
+    )
+    .unwrap();
+    agent::agent(&format!("trace --cgroup {cgroup} -d 1ms -o {null}")).output().unwrap();
+    assert!(fs::metadata(null).unwrap().file_type().is_char_device());
+}
+
+/// Whether `now` has all that `then` had. Later releases may add keys.
+fn includes(now: &serde_json::Value, then: &serde_json::Value) -> bool {
+    use serde_json::Value::{Array, Object};
+    match (now, then) {
+        (Object(now), Object(then)) => {
+            then.iter().all(|(key, then)| now.get(key).is_some_and(|now| includes(now, then)))
+        }
+        (Array(now), Array(then)) => {
+            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| includes(now, then))
+        }
+        _ => now == then,
+    }
+}
+
+fn every_format_version_opens() {
+    let scratch = Scratch::default();
+    for (snapshot, expected) in FIXTURES {
+        fs::write(format!("{scratch}/s"), snapshot).unwrap();
+        assert_eq!(expected.lines().count(), 2);
+        for (command, then) in ["report", "annotate"].into_iter().zip(expected.lines()) {
+            assert!(
+                includes(&agent::json(&format!("{command} {scratch}/s")).0, &Report::parse(then).0),
+                "{command}"
+            );
+        }
+    }
+}
+
+fn a_damaged_snapshot_is_refused() {
+    let (scratch, whole) = (Scratch::default(), FIXTURES[0].0);
+    let changed = |at: usize| [&whole[..at], &[!whole[at]], &whole[at + 1..]].concat();
+    let cases = [
+        (Vec::new(), "empty"),
+        (whole[..whole.len() / 2].to_vec(), "truncated"),
+        (changed(whole.len() - 1), "corrupt"),
+        (changed(9), "upgrade"),
+        (b"some text that is no snapshot".to_vec(), "not a snapshot"),
+    ];
+    for (bytes, phrase) in cases {
+        fs::write(format!("{scratch}/s"), bytes).unwrap();
+        for command in ["report", "annotate"] {
+            assert_fails(
+                &mut agent::agent(&format!("{command} {scratch}/s")),
+                1,
+                &[&format!("{scratch}/s"), phrase],
+            );
+        }
+    }
+    assert_fails(&mut agent::agent(&format!("report {scratch}/absent")), 1, &["No such file"]);
+    assert_fails(&mut agent::agent(&format!("report {scratch}")), 1, &["directory"]);
+}

@@ -1,0 +1,112 @@
+//! Runs the end-to-end tests in QEMU, under software emulation.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::build::{Architecture, Programs};
+use crate::{kernels, tools};
+
+const TIME_LIMIT: &str = "15m";
+
+pub struct Guest {
+    pub kernel: &'static str,
+    pub architecture: Architecture,
+    /// `v2`, `fresh-v2`, `hybrid` or `v1`.
+    pub cgroups: &'static str,
+    pub cpus: u32,
+}
+
+impl Guest {
+    /// Returns whether the tests passed.
+    pub fn run(
+        &self,
+        sh: &Shell,
+        programs: &Programs,
+        offers: &str,
+        arguments: &[&str],
+    ) -> Result<bool> {
+        let (package, machine, console) = match self.architecture {
+            Architecture::Amd64 => {
+                ("qemu-system-x86", "qemu-system-x86_64 -machine q35 -cpu max", "ttyS0")
+            }
+            // Counting instructions gives it an exact PMU, and a clock of 4 ns and 4 cycles for each.
+            Architecture::Arm64 => (
+                "qemu-system-arm",
+                "qemu-system-aarch64 -machine virt -cpu cortex-a57 -icount shift=2,sleep=off",
+                "ttyAMA0",
+            ),
+        };
+        tools::apt(sh, &[package, "cpio"])?;
+        let kernel = kernels::fetch(sh, self.kernel, self.architecture)?;
+        let work = sh.create_temp_dir()?;
+        let initrd = work.path().join("initrd");
+        sh.write_file(
+            &initrd,
+            self.files(sh, &work.path().join("root"), programs, &kernel, arguments)?,
+        )?;
+
+        // The kernel passes the settings that it does not know to init, as its environment.
+        let figures = sh.var("AGENT_TEST_FIGURES").map_or("", |_| "AGENT_TEST_FIGURES=1");
+        let settings =
+            format!("CGROUPS={} AGENT_TEST_OFFERS={offers} NO_COLOR=1 {figures}", self.cgroups);
+        let line = format!(
+            "console={console} loglevel=1 panic=-1 cryptomgr.notests mitigations=off agent_test_guest {settings}"
+        );
+        let mut qemu = Command::new("timeout")
+            .args(["--foreground", TIME_LIMIT])
+            .args(machine.split(' '))
+            .args(
+                "-accel tcg -m 2G -nodefaults -nic none -display none -no-reboot -serial stdio"
+                    .split(' '),
+            )
+            .args(["-smp", &self.cpus.to_string(), "-append", &line, "-kernel"])
+            .args([kernel.join("vmlinuz"), "-initrd".into(), initrd])
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut passed = false;
+        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+            let line = line?;
+            println!("{}", String::from_utf8_lossy(line.trim_ascii_end()));
+            passed |= line.trim_ascii() == b"guest: passed";
+        }
+        Ok(qemu.wait()?.success() && passed)
+    }
+
+    /// The guest's whole file system, as a cpio archive.
+    fn files(
+        &self,
+        sh: &Shell,
+        root: &Path,
+        programs: &Programs,
+        kernel: &Path,
+        arguments: &[&str],
+    ) -> Result<Vec<u8>> {
+        let (libraries, loader) = match self.architecture {
+            Architecture::Amd64 => ("/usr/lib/x86_64-linux-gnu", "ld-linux-x86-64.so.2"),
+            Architecture::Arm64 => ("/usr/aarch64-linux-gnu/lib", "ld-linux-aarch64.so.1"),
+        };
+        sh.create_dir(root.join("bin"))?;
+        sh.create_dir(root.join("lib"))?;
+        let _in_root = sh.push_dir(root);
+        std::os::unix::fs::symlink("lib", root.join("lib64"))?;
+        for library in [loader, "libc.so.6", "libm.so.6", "libgcc_s.so.1"] {
+            sh.copy_file(Path::new(libraries).join(library), "lib")?;
+        }
+        for (program, place) in [("agent", "bin"), ("workload", "bin"), ("guest-init", "init")] {
+            sh.copy_file(programs.directory.join(program), place)?;
+        }
+        sh.copy_file(&programs.e2e, "bin/e2e")?;
+        sh.copy_file(kernel.join("overlay.ko"), ".")?;
+        sh.write_file("arguments", arguments.join("\n"))?;
+        let names = cmd!(sh, "find .").read()?;
+        Ok(cmd!(sh, "cpio --create --format=newc --owner=0:0 --quiet")
+            .stdin(names)
+            .output()?
+            .stdout)
+    }
+}

@@ -1,0 +1,92 @@
+//! Set-up, BPF build, tests, VMs and benchmarks: `cargo xtask --help`.
+
+mod bpf;
+mod build;
+mod guest;
+mod kernels;
+mod rigs;
+mod tools;
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+use xshell::{Shell, cmd};
+
+use crate::build::Architecture;
+
+#[derive(Parser)]
+enum Task {
+    /// Build the agent, and trace a compiler at work
+    Demo,
+    /// Install what is missing, check the BPF objects, and run the lints and all tests
+    Test {
+        /// Run only the end-to-end tests, on this rig; repeatable
+        #[arg(long, value_parser = PossibleValuesParser::new(rigs::names()))]
+        rig: Vec<String>,
+        /// Run only the end-to-end tests that have this in their name
+        filter: Option<String>,
+    },
+    /// Run rustfmt and clippy on all code
+    Lint,
+    /// Measure the agent beside its peers
+    Bench {
+        /// Run only the benchmarks that have this in their name
+        filter: Option<String>,
+    },
+    /// Remake the committed BPF objects
+    BuildEbpf,
+}
+
+fn main() -> Result<()> {
+    let sh = Shell::new()?;
+    sh.change_dir(
+        Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace"),
+    );
+    match Task::parse() {
+        Task::Demo => demo(&sh),
+        Task::Test { rig, filter } => test(&sh, &rig, filter.as_deref()),
+        Task::Lint => lint(&sh),
+        Task::Bench { filter } => {
+            tools::apt(&sh, rigs::HOST_PACKAGES)?;
+            let bench = build::programs(&sh, Architecture::HOST)?.directory.join("bench");
+            Ok(tools::as_root(&sh, &tools::toolchain_variables(&sh), bench).args(filter).run()?)
+        }
+        Task::BuildEbpf => bpf::build(&sh),
+    }
+}
+
+fn demo(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo build --release --locked --package agent").run()?;
+    let scratch = sh.create_temp_dir()?;
+    let build =
+        ["cargo", "build", "--quiet", "--release", "--package=agent-common", "--target-dir"];
+    let mut trace = tools::as_root(
+        sh,
+        &tools::toolchain_variables(sh),
+        build::target(sh).join("release/agent"),
+    );
+    trace = trace.args(["trace", "--"]).args(build).arg(scratch.path());
+    Ok(trace.run()?)
+}
+
+fn lint(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo clippy --quiet --workspace --all-targets --locked -- -Dwarnings").run()?;
+    bpf::lint(sh)
+}
+
+fn test(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<()> {
+    let start = Instant::now();
+    bpf::check_fresh(sh)?;
+    if only.is_empty() && filter.is_none() {
+        lint(sh)?;
+        build::unit_tests(sh)?;
+    }
+    let failed = rigs::run(sh, only, filter)?;
+    ensure!(failed.is_empty(), "tests failed on: {}", failed.join(", "));
+    println!("all passed in {} s", start.elapsed().as_secs());
+    Ok(())
+}
