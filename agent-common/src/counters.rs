@@ -51,6 +51,9 @@ pub struct CpuState {
     pub slots_taken: [u64; 2],
     /// Hash entries made since the last drain.
     pub entries_taken: u64,
+    /// For the context switch to pass a pointer through.
+    pub scratch: u64,
+    _gap: [u64; 7],
     /// Hits and summed period of every overflow that a program saw, selected or not.
     pub overflows: [[u64; 2]; limits::SAMPLED_EVENTS],
 }
@@ -85,7 +88,7 @@ pub const fn advance(last: &mut u64, reading: u64) -> u64 {
     gain
 }
 
-const _: () = assert!(size_of::<Slot>() == 48 && size_of::<CpuState>() == 256);
+const _: () = assert!(size_of::<Slot>() == 48 && size_of::<CpuState>() == 320);
 
 #[cfg(test)]
 mod tests {

@@ -9,20 +9,22 @@ use crate::kernel::{Cgroup, Task};
 use crate::maps::{self, SUBTREES, setting};
 use crate::slices;
 
-/// The number of the selected subtree that holds `cgroup`, or 0.
-#[inline(never)]
-pub fn subtree(cgroup: Cgroup) -> u64 {
-    let own_level = cgroup.level();
-    for level in 0..limits::SELECTION_DEPTH as u32 {
-        if let Some(number) = SUBTREES.get_ptr(cgroup.ancestor(level)) {
-            // SAFETY: a hash value stays readable until the program ends.
-            return unsafe { *number };
+maps::global! {
+    /// The number of the selected subtree that holds the cgroup at this address, or 0.
+    pub fn subtree(cgroup: u64) -> u64 {
+        let cgroup = Cgroup::at(cgroup);
+        let own_level = cgroup.level();
+        for level in 0..limits::SELECTION_DEPTH as u32 {
+            if let Some(number) = SUBTREES.get_ptr(cgroup.ancestor(level)) {
+                // SAFETY: a hash value stays readable until the program ends.
+                return unsafe { *number };
+            }
+            if level == own_level {
+                break;
+            }
         }
-        if level == own_level {
-            break;
-        }
+        0
     }
-    0
 }
 
 #[repr(C)]
@@ -54,6 +56,9 @@ pub fn announce(kind: u32, cgroup: Cgroup) {
 #[inline(always)]
 pub fn task_moved(task: Task, with_threads: bool) {
     slices::flush();
+    if task.0 == 0 {
+        return;
+    }
     let elsewhere = task.0 != Task::current().0 && task.is_running();
     if elsewhere || (with_threads && task.threads() > 1) {
         debug!((), "process {} may have changed cgroup while it ran", task.pid());

@@ -33,12 +33,7 @@ programs! {
         0
     }
 
-    /// Never attached: user space runs it on each CPU to end the open slice.
-    "raw_tp" fn flush(_args: ()) {
-        slices::flush();
-        0
-    }
-
+    /// User space also runs this on each CPU, with no task, to end the open slice.
     "raw_tp" fn cgroup_attach_task(args: [u64; 4]) {
         cgroups::task_moved(Task::at(args[2]), args[3] != 0);
         0

@@ -1,7 +1,7 @@
 //! The maps and the settings.
 //!
-//! User space makes most maps itself, in the shape that the request needs, and puts them in the
-//! place of these one-entry declarations.
+//! User space makes most maps itself, in the shape that the request needs, and gives them to
+//! the programs in place of these one-entry declarations.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use core::mem::MaybeUninit;
@@ -28,10 +28,31 @@ macro_rules! setting {
 }
 pub(crate) use setting;
 
+/// Declares functions that the verifier checks once, and not again on each path to each call.
+///
+/// Their arguments and results must be plain numbers, and each must use all of its arguments.
+macro_rules! global {
+    ($($(#[$doc:meta])* $visibility:vis fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        $(#[$doc])*
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        $visibility extern "C" fn $name($($argument: $type),*) -> $result $body
+    )*};
+}
+pub(crate) use global;
+
+/// Passes a kernel pointer through a map, after which the verifier takes it for a plain number.
+#[inline(always)]
+pub fn untyped(place: &mut u64, pointer: u64) -> u64 {
+    *place = pointer;
+    // SAFETY: a reference is valid and aligned.
+    unsafe { core::ptr::from_mut(place).read_volatile() }
+}
+
 #[map]
 static CONTROL: Array<Control> = Array::with_max_entries(1, 0);
 #[map]
-static CPUS: Array<CpuState> = Array::with_max_entries(1, 0);
+pub static CPUS: Array<CpuState> = Array::with_max_entries(1, 0);
 #[map]
 static NOTICES: RingBuf = RingBuf::with_byte_size(512 << 10, 0);
 /// The top cgroup of each selected subtree, and the subtree's number.

@@ -35,7 +35,7 @@ fn add(event: u32, address: u64, period: u64) {
         return;
     }
     let cgroup = task.cgroup();
-    let subtree = cgroups::subtree(cgroup);
+    let subtree = cgroups::subtree(cgroup.0);
     if subtree == 0 {
         return;
     }

@@ -5,8 +5,8 @@ use agent_common::{CgroupId, Loss, Owner, limits};
 use aya_ebpf::helpers::{bpf_ktime_get_ns, bpf_perf_event_read};
 
 use crate::cgroups;
-use crate::kernel::{Cgroup, Memory, Task};
-use crate::maps::{self, EVENTS, READINGS, SLOTS, setting};
+use crate::kernel::{Memory, Task};
+use crate::maps::{self, CPUS, EVENTS, READINGS, SLOTS, setting};
 
 #[inline(always)]
 pub fn role_of<M: Memory>(task: Task<M>) -> u64 {
@@ -75,7 +75,7 @@ fn hand_over<M: Memory>(cpu: u32, state: &mut CpuState, next: Task<M>, role: u64
     let (old_slot, old_subtree) = (state.slot, state.owner.subtree);
     set_owner(cpu, state, next, role);
     if old_subtree | state.owner.subtree != 0 {
-        close_slice(cpu, state, old_slot, old_subtree);
+        close_slice(cpu, old_slot, old_subtree);
     }
 }
 
@@ -87,13 +87,30 @@ fn set_owner<M: Memory>(cpu: u32, state: &mut CpuState, task: Task<M>, role: u64
     state.slot = 0;
     if role != role::IDLE {
         let cgroup = task.cgroup();
-        take_slot(cpu, state, cgroup.id(), Cgroup::at(cgroup.0));
+        take_slot(cpu, cgroup.id().0, maps::untyped(&mut state.scratch, cgroup.0));
     }
 }
 
-/// Makes `cgroup` the owner. Its slot also remembers whether it is selected.
-#[inline(never)]
-fn take_slot(cpu: u32, state: &mut CpuState, id: CgroupId, cgroup: Cgroup) {
+maps::global! {
+    /// Makes a cgroup the owner. Its slot also remembers whether it is selected.
+    fn take_slot(cpu: u32, id: u64, cgroup: u64) -> u64 {
+        maps::entry(&CPUS, cpu).map_or(0, |state| {
+            find_slot(cpu, state, CgroupId(id), cgroup);
+            state.slot
+        })
+    }
+
+    /// Credits the slice to the slot numbered `slot`, or drops it if that is 0.
+    fn close_slice(cpu: u32, slot: u64, subtree: u64) -> u64 {
+        maps::entry(&CPUS, cpu).map_or(0, |state| {
+            credit(cpu, state, slot, subtree);
+            state.since
+        })
+    }
+}
+
+#[inline(always)]
+fn find_slot(cpu: u32, state: &mut CpuState, id: CgroupId, cgroup: u64) {
     let slots = setting!(slots_per_cpu);
     let generation = maps::generation() & 1;
     let table = counters::table_start(cpu, generation, slots);
@@ -122,9 +139,8 @@ fn take_slot(cpu: u32, state: &mut CpuState, id: CgroupId, cgroup: Cgroup) {
     }
 }
 
-/// Credits the slice to the slot numbered `slot`, or drops it if that is 0.
-#[inline(never)]
-fn close_slice(cpu: u32, state: &mut CpuState, slot: u64, subtree: u64) {
+#[inline(always)]
+fn credit(cpu: u32, state: &mut CpuState, slot: u64, subtree: u64) {
     // SAFETY: the helper has no preconditions.
     let now = unsafe { bpf_ktime_get_ns() };
     let mut slot = maps::entry(&SLOTS, (slot as u32).wrapping_sub(1));

@@ -168,15 +168,12 @@ impl Host<'_> {
             map_entries: None,
         };
         let plan = Plan::new(&request, &mut KernelTrial::new(&[], self.pmus)?)?;
-        // The verifier's log follows the first line.
-        let first_line =
-            |error| anyhow::anyhow!("{}", format!("{error:#}").lines().next().unwrap_or_default());
-        Collector::start(plan).map_err(first_line)?;
+        Collector::start(plan)?;
         Ok("the BPF programs load and run".into())
     }
 
     fn btf(&self) -> Finding {
-        finding(btf::offsets(false).map(|_| "it has every field that the programs read".into()))
+        finding(btf::read(false).map(|_| "it has every field that the programs read".into()))
     }
 
     fn privileges(&self) -> Finding {

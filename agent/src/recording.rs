@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -52,7 +52,8 @@ impl Recording {
     /// Returns once everything is attached. With a `period`, the counters of each are an update.
     pub fn start(plan: Plan, detail: Detail, period: Option<Duration>) -> Result<Self> {
         let mut heading = plan.heading.clone();
-        let (collector, start) = Collector::start(plan)?;
+        let (collector, start) = Collector::start(plan)
+            .map_err(|error| anyhow!("{error:#}; `agent doctor` shows what this host lacks"))?;
         let system = rustix::system::uname();
         heading.host = system.nodename().to_string_lossy().into();
         heading.kernel = system.release().to_string_lossy().into();

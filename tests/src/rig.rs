@@ -76,7 +76,7 @@ impl Feature {
                 cgroup::mount().is_some_and(|mount| mount.join("cgroup.controllers").exists())
             }
             Self::V1 => cgroup::mount().is_some() && !Self::V2.is_present(),
-            Self::OtherV1 => Path::new("/sys/fs/cgroup/memory/tasks").exists(),
+            Self::OtherV1 => Path::new("/sys/fs/cgroup/freezer/tasks").exists(),
             Self::FreshV2 => fs::read("/sys/fs/cgroup/cgroup.subtree_control")
                 .is_ok_and(|all| all.trim_ascii().is_empty()),
             Self::Kcore => Path::new("/proc/kcore").exists(),

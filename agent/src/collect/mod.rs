@@ -23,12 +23,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 use self::counters::Counters;
 use self::mappings::Mappings;
 use self::plan::{Plan, Scope};
-use self::programs::{Inbox, Programs};
+use self::programs::{Object, Programs};
 use self::samples::Samples;
 use self::shared::Shared;
 use crate::cgroup::tree::Tree;
 use crate::snapshot::Count;
-use crate::sys::{btf, clock};
+use crate::sys::btf::{self, KernelTypes};
+use crate::sys::clock;
 
 /// Tables that keep filling are drained no more often than this.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
@@ -48,7 +49,6 @@ pub struct Interval {
 pub struct Collector {
     plan: Plan,
     programs: Programs,
-    inbox: Inbox,
     shared: Shared,
     counters: Counters,
     samples: Samples,
@@ -66,8 +66,9 @@ impl Collector {
     /// Attaches everything. Also returns the time from which it counts.
     pub fn start(plan: Plan) -> Result<(Self, u64)> {
         let hierarchy = &plan.selection.hierarchy;
+        let KernelTypes { offsets, switch_type } = btf::read(hierarchy.is_v1())?;
         let mut settings = Settings {
-            offsets: btf::offsets(hierarchy.is_v1())?,
+            offsets,
             hierarchy: hierarchy.number,
             pid_namespace: programs::pid_namespace()?,
             ..Settings::default()
@@ -76,13 +77,12 @@ impl Collector {
         let counters = Counters::new(&plan, shared.possible_cpus, &mut settings)?;
         let mut samples = Samples::new(&plan, shared.possible_cpus, &mut settings)?;
         let maps = shared.maps().into_iter().chain(counters.maps()).chain(samples.maps());
-        let mut programs = Programs::load(&settings, maps)?;
-        samples.load(&plan, &mut programs)?;
-        programs.attach()?;
+        let object = Object::new(settings, maps)?;
+        samples.load(&plan, &object)?;
+        let programs = Programs::attach(&object, switch_type)?;
 
         let cpus = events::online_cpus()?;
         let mut collector = Self {
-            inbox: programs.take_inbox()?,
             mappings: Mappings::new(cpus.len())?,
             tree: Tree::new(&plan.selection.subtrees),
             changed_cpus: None,
@@ -142,7 +142,8 @@ impl Collector {
                 return Ok(false);
             };
 
-            let [notices, logs] = self.inbox.descriptors();
+            let notices = self.programs.notices.as_fd();
+            let logs = self.programs.logs.as_ref().map_or(notices, AsFd::as_fd);
             let mut sources = [stop, self.mappings.as_fd(), notices, logs]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             rustix::io::retry_on_intr(|| poll(&mut sources, timeout.try_into().ok().as_ref()))?;
@@ -158,9 +159,9 @@ impl Collector {
     }
 
     fn serve_notices(&mut self, sampled: &mut dyn FnMut(u32)) -> Result<()> {
-        self.inbox.logs.flush();
+        self.programs.logs.iter_mut().for_each(aya_log::EbpfLogger::flush);
         let (mut moved, mut tops) = (false, Vec::new());
-        while let Some(bytes) = self.inbox.notices.next() {
+        while let Some(bytes) = self.programs.notices.next() {
             let (notice, name) = bytes.split_at(size_of::<Notice>());
             let notice: Notice = bytemuck::pod_read_unaligned(notice);
             match notice.kind {

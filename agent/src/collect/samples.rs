@@ -5,19 +5,19 @@ use std::os::fd::AsFd;
 use agent_common::samples::{SampleKey, SampleSum};
 use agent_common::settings::Settings;
 use anyhow::{Context, Result, bail};
-use aya::programs::ProgramFd;
 
 use super::events;
 use super::plan::Plan;
-use super::programs::Programs;
+use super::programs::Object;
 use super::shared::Shared;
 use crate::event::Rate;
+use crate::sys::loader::Program;
 use crate::sys::maps::Map;
 use crate::sys::perf::PerfEvent;
 
 pub struct Samples {
     tables: [Map; 2],
-    programs: Vec<ProgramFd>,
+    programs: Vec<Program>,
     /// For each CPU, with the sampler's index.
     open: Vec<Vec<(usize, PerfEvent)>>,
     /// For each sampler, the summed count of its events that have been closed, and their number.
@@ -48,9 +48,10 @@ impl Samples {
         &self.tables
     }
 
-    pub fn load(&mut self, plan: &Plan, programs: &mut Programs) -> Result<()> {
-        self.programs =
-            (0..plan.samplers.len()).map(|index| programs.sampler(index)).collect::<Result<_>>()?;
+    pub fn load(&mut self, plan: &Plan, object: &Object) -> Result<()> {
+        self.programs = (0..plan.samplers.len())
+            .map(|index| object.load(&format!("sample_{index}")))
+            .collect::<Result<_>>()?;
         Ok(())
     }
 

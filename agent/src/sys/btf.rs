@@ -10,11 +10,14 @@ const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
+const TYPEDEF: u32 = 8;
 
 struct Btf<'a> {
     /// Each type: its name, its kind and member count, its size, and then its members.
     types: Vec<&'a [[u8; 4]]>,
     strings: &'a [u8],
+    /// The few types that have members.
+    compound: Vec<&'a [[u8; 4]]>,
 }
 
 fn word(words: &[[u8; 4]], index: usize) -> u32 {
@@ -34,7 +37,7 @@ impl<'a> Btf<'a> {
             bytes.get(start..start + word(header, index + 1) as usize).context("it is cut short")
         };
         let mut rest = section(2)?.as_chunks().0;
-        let mut types = Vec::new();
+        let mut types = Vec::with_capacity(rest.len() / 6);
         while !rest.is_empty() {
             let members = word(rest, 1) as usize & 0xff_ffff;
             let extra = match kind(rest) {
@@ -48,7 +51,9 @@ impl<'a> Btf<'a> {
             };
             types.push(rest.split_off(..3 + extra).context("it is cut short")?);
         }
-        Ok(Self { types, strings: section(4)? })
+        let compound =
+            types.iter().copied().filter(|entry| matches!(kind(entry), STRUCT | ENUM)).collect();
+        Ok(Self { types, strings: section(4)?, compound })
     }
 
     fn is_named(&self, entry: &[[u8; 4]], name: &str) -> bool {
@@ -58,12 +63,20 @@ impl<'a> Btf<'a> {
 
     fn find(&self, wanted: u32, name: &'static str) -> Result<Type<'_>> {
         let entry =
-            self.types.iter().find(|entry| kind(entry) == wanted && self.is_named(entry, name));
+            self.compound.iter().find(|entry| kind(entry) == wanted && self.is_named(entry, name));
         Ok(Type {
             btf: self,
             name,
             entry: entry.with_context(|| format!("it has no type {name}"))?,
         })
+    }
+
+    fn typedef_id(&self, name: &str) -> Result<u32> {
+        let before = self
+            .types
+            .iter()
+            .position(|entry| kind(entry) == TYPEDEF && self.is_named(entry, name));
+        Ok(before.with_context(|| format!("it has no type {name}"))? as u32 + 1)
     }
 
     /// Looks inside anonymous members too.
@@ -103,14 +116,24 @@ impl Type<'_> {
     }
 }
 
-/// The offsets for cgroup v2, or for the `perf_event` hierarchy of cgroup v1.
-pub fn offsets(cgroup_v1: bool) -> Result<Offsets> {
+pub struct KernelTypes {
+    pub offsets: Offsets,
+    /// The id of the type of the tracepoint `sched_switch`.
+    pub switch_type: u32,
+}
+
+/// For cgroup v2, or for the `perf_event` hierarchy of cgroup v1.
+pub fn read(cgroup_v1: bool) -> Result<KernelTypes> {
     let bytes = std::fs::read(VMLINUX).with_context(|| {
         format!("cannot read {VMLINUX}; the kernel must be built with CONFIG_DEBUG_INFO_BTF")
     })?;
-    Btf::parse(&bytes)
-        .and_then(|btf| look_up(&btf, cgroup_v1))
-        .with_context(|| format!("cannot use {VMLINUX}"))
+    let find = |btf: Btf| {
+        Ok(KernelTypes {
+            offsets: look_up(&btf, cgroup_v1)?,
+            switch_type: btf.typedef_id("btf_trace_sched_switch")?,
+        })
+    };
+    Btf::parse(&bytes).and_then(find).with_context(|| format!("cannot use {VMLINUX}"))
 }
 
 fn look_up(btf: &Btf, cgroup_v1: bool) -> Result<Offsets> {

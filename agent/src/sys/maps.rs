@@ -1,35 +1,21 @@
 //! BPF maps whose shape is known only at run time, which aya can neither make, map nor drain.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, bail};
-use aya::Ebpf;
-use aya_obj::generated::{BPF_F_MMAPABLE, bpf_attr, bpf_cmd, bpf_map_type};
+use anyhow::{Context, Result};
+use aya_obj::generated::{BPF_F_MMAPABLE, BPF_F_RDONLY_PROG, bpf_cmd, bpf_map_type};
 use bytemuck::Pod;
 
-use super::check;
+use super::bpf::{self, zeroed_attr};
 use super::memory::SharedWords;
 
 /// Entries copied by one call. It must be more than any hash bucket holds.
 const BATCH: usize = 1024;
 
-fn zeroed_attr() -> bpf_attr {
-    // SAFETY: every member of the union is plain integers.
-    unsafe { std::mem::zeroed() }
-}
-
-/// # Safety
-///
-/// Each pointer in `attr` must be valid for what `command` does with it.
-unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i64> {
-    // SAFETY: the caller's promise.
-    check(unsafe { libc::syscall(libc::SYS_bpf, command, attr, size_of::<bpf_attr>()) })
-}
-
 pub struct Map {
-    name: &'static str,
+    pub name: &'static str,
     fd: OwnedFd,
     key_size: usize,
     value_size: usize,
@@ -51,14 +37,15 @@ impl Map {
         create.value_size = value_size.try_into()?;
         create.max_entries = entries.max(1).try_into()?;
         create.map_flags = flags;
-        for (to, from) in create.map_name[..15].iter_mut().zip(name.bytes()) {
-            *to = from as _;
-        }
+        create.map_name = bpf::short_name(name);
         // SAFETY: the attributes hold no pointer.
-        let fd = unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &mut attr) }
-            .with_context(|| format!("cannot make the BPF map {name}"))?;
-        // SAFETY: the call returned a new descriptor.
-        Ok(Self { name, fd: unsafe { OwnedFd::from_raw_fd(fd as i32) }, key_size, value_size })
+        let fd = unsafe { bpf::open(bpf_cmd::BPF_MAP_CREATE, &mut attr) };
+        Ok(Self {
+            name,
+            fd: fd.with_context(|| format!("cannot make the BPF map {name}"))?,
+            key_size,
+            value_size,
+        })
     }
 
     pub fn hash(
@@ -74,20 +61,20 @@ impl Map {
         Self::create(name, bpf_map_type::BPF_MAP_TYPE_PERF_EVENT_ARRAY, [4, 4, entries], 0)
     }
 
-    /// Makes the programs of `object` that are not yet loaded use this map for the one of its name.
-    ///
-    /// Until then they refer to a map by its descriptor's number, so this map takes that number.
-    pub fn install(&self, object: &Ebpf) -> Result<()> {
-        use aya::maps::Map::{Array, HashMap, PerfEventArray};
-        let Some(Array(declared) | HashMap(declared) | PerfEventArray(declared)) =
-            object.map(self.name)
-        else {
-            bail!("the BPF object has no map {}", self.name);
-        };
-        let number = declared.fd().as_fd().as_raw_fd();
-        // SAFETY: the number stays open throughout, and aya's handle still owns it.
-        check(unsafe { libc::dup3(self.fd.as_raw_fd(), number, libc::O_CLOEXEC) })?;
-        Ok(())
+    /// Constants, which the verifier can read.
+    pub(super) fn frozen(bytes: &[u8]) -> Result<Self> {
+        let map = Self::create(
+            "constants",
+            bpf_map_type::BPF_MAP_TYPE_ARRAY,
+            [4, bytes.len(), 1],
+            BPF_F_RDONLY_PROG,
+        )?;
+        map.change(bpf_cmd::BPF_MAP_UPDATE_ELEM, &[0; 4], Some(bytes))?;
+        let mut attr = zeroed_attr();
+        attr.__bindgen_anon_2.map_fd = map.fd.as_raw_fd() as u32;
+        // SAFETY: the attributes hold no pointer.
+        unsafe { bpf::call(bpf_cmd::BPF_MAP_FREEZE, &mut attr) }?;
+        Ok(map)
     }
 
     fn change(&self, command: bpf_cmd, key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
@@ -100,7 +87,7 @@ impl Map {
         attr.__bindgen_anon_2.__bindgen_anon_1.value =
             value.map_or(0, |value| value.as_ptr() as u64);
         // SAFETY: the kernel only reads the key and the value, which have the map's sizes.
-        unsafe { bpf(command, &mut attr) }.map(drop)
+        unsafe { bpf::call(command, &mut attr) }.map(drop)
     }
 
     pub fn insert(&self, key: impl Pod, value: impl Pod) -> Result<()> {
@@ -132,7 +119,9 @@ impl Map {
             attr.batch.values = values.as_mut_ptr() as u64;
             attr.batch.count = BATCH as u32;
             // SAFETY: the buffers have room for `BATCH` entries, and the cursor for a bucket number.
-            let done = match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH, &mut attr) } {
+            let done = match unsafe {
+                bpf::call(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH, &mut attr)
+            } {
                 Ok(_) => false,
                 // This marks the last batch, which still has entries.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => true,
@@ -149,6 +138,12 @@ impl Map {
                 return Ok(());
             }
         }
+    }
+}
+
+impl AsFd for Map {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }
 

@@ -1,8 +1,10 @@
 //! System calls that no library wraps safely. All of the agent's `unsafe` code is here.
 #![expect(unsafe_code, reason = "this module exists to hold it")]
 
+mod bpf;
 pub mod btf;
 pub mod clock;
+pub mod loader;
 pub mod maps;
 pub mod memory;
 pub mod perf;

@@ -27,7 +27,7 @@ fn run_tests() -> Result<bool> {
     let v2 = if layout.ends_with("v2") { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/unified" };
     if !layout.ends_with("v2") {
         mount_at("/sys/fs/cgroup", "tmpfs", "")?;
-        mount_at("/sys/fs/cgroup/memory", "cgroup", "memory")?;
+        mount_at("/sys/fs/cgroup/freezer", "cgroup", "freezer")?;
     }
     if layout == "v1" {
         mount_at("/sys/fs/cgroup/perf_event", "cgroup", "perf_event")?;

@@ -172,9 +172,9 @@ fn a_renamed_cgroup_gets_its_new_name() {
 fn a_hierarchy_without_perf_event_names_the_right_one() {
     let right = cgroup::mount().unwrap().to_str().unwrap();
     assert_fails(
-        &mut agent::agent("trace --cgroup /sys/fs/cgroup/memory"),
+        &mut agent::agent("trace --cgroup /sys/fs/cgroup/freezer"),
         1,
-        &["'memory'", "perf_event", right],
+        &["'freezer'", "perf_event", right],
     );
 }
 
