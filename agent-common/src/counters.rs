@@ -24,6 +24,10 @@ pub struct Slot {
 pub mod role {
     pub const IDLE: u64 = 0;
     pub const WATCHED: u64 = 1;
+    /// Left out by `--pid` or `--exclude-pid`.
+    pub const EXCLUDED: u64 = 2;
+    /// The agent itself, which is counted and sampled but feeds no tracepoint.
+    pub const AGENT: u64 = 3;
 }
 
 /// What one CPU remembers between context switches.
@@ -42,7 +46,7 @@ pub struct CpuState {
     pub slot: u64,
     /// When the slice began.
     pub since: u64,
-    /// Programs that are writing to a hash map on this CPU at this moment.
+    /// Programs that are writing to a table on this CPU at this moment.
     pub writers: u64,
     /// User and system time in this slice, and the running task's when it got the CPU.
     pub ticks: [u64; 2],
@@ -54,6 +58,8 @@ pub struct CpuState {
     /// For the context switch to pass a pointer through.
     pub scratch: u64,
     _gap: [u64; 7],
+    /// The events of each sampled tracepoint since its last sample.
+    pub tracepoint_hits: [u64; limits::SAMPLED_EVENTS],
     /// Hits and summed period of every overflow that a program saw, selected or not.
     pub overflows: [[u64; 2]; limits::SAMPLED_EVENTS],
 }
@@ -88,7 +94,7 @@ pub const fn advance(last: &mut u64, reading: u64) -> u64 {
     gain
 }
 
-const _: () = assert!(size_of::<Slot>() == 48 && size_of::<CpuState>() == 320);
+const _: () = assert!(size_of::<Slot>() == 48 && size_of::<CpuState>() == 384);
 
 #[cfg(test)]
 mod tests {

@@ -5,6 +5,7 @@
 pub mod counters;
 pub mod limits;
 pub mod notice;
+pub mod probe;
 pub mod samples;
 pub mod settings;
 
@@ -47,6 +48,9 @@ pub enum Loss {
     Samples,
     Notices,
     UnseenSwitches,
+    Counts,
+    Breakdowns,
+    UnreadableStrings,
 }
 
 const _: () = assert!(size_of::<Owner>() == 16 && size_of::<Control>() == 128);

@@ -17,3 +17,15 @@ pub const SLOT_PROBES: u32 = 16;
 
 /// Bytes of a cgroup's name, with the final NUL.
 pub const CGROUP_NAME: usize = 256;
+
+/// Comparisons in one filter.
+pub const FILTER_TESTS: usize = 32;
+
+/// Bytes of a string that a filter sees, with the final NUL: `PATH_MAX`.
+pub const FILTERED_TEXT: usize = 4096;
+
+/// Fields of one breakdown.
+pub const BY_FIELDS: usize = 4;
+
+/// Bytes of a string that a breakdown keeps, with the final NUL.
+pub const KEY_TEXT: u32 = 256;

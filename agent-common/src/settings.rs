@@ -16,6 +16,10 @@ pub struct Offsets {
     pub task_stime: u32,
     pub task_on_cpu: u32,
     pub task_signal: u32,
+    pub task_comm: u32,
+    /// The word that has the flag of a 32-bit system call.
+    pub task_compat: u32,
+    pub registers_syscall: u32,
     pub signal_threads: u32,
     /// `dfl_cgrp` on cgroup v2, and the `perf_event` entry of `subsys` on v1.
     pub css_set_member: u32,
@@ -57,6 +61,19 @@ pub struct Settings {
     pub entries_per_cpu: u32,
     /// Whether to follow user and system time apart.
     pub split_time: u32,
+    /// One of [`pid_rule`].
+    pub pid_rule: u32,
+    /// The agent's own pid if tracepoints are used, or else 0.
+    pub agent_pid: u32,
+    /// The bytes that follow a breakdown's key.
+    pub key_values: u32,
 }
 
-const _: () = assert!(size_of::<Settings>() == 35 * 4);
+/// What the map of pids means.
+pub mod pid_rule {
+    pub const UNUSED: u32 = 0;
+    pub const ONLY: u32 = 1;
+    pub const EXCEPT: u32 = 2;
+}
+
+const _: () = assert!(size_of::<Settings>() == 41 * 4);

@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use agent_common::{CgroupId, limits};
 use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel};
 
-use crate::maps::setting;
+use crate::maps::{self, setting};
 
 /// A way to read kernel memory.
 pub trait Memory: Copy {
@@ -58,8 +58,7 @@ impl Task {
     /// Differs between the processes that had one pid, and between the programs that one ran.
     #[inline(always)]
     pub fn image(self) -> u64 {
-        let start: u64 = field!(Probed, self.leader(), task_start_time);
-        start.wrapping_add(field!(Probed, self.0, task_exec_id))
+        self.start_time().wrapping_add(field!(Probed, self.0, task_exec_id))
     }
 
     #[inline(always)]
@@ -67,6 +66,19 @@ impl Task {
         // An `int` in older kernels and a `u8` in newer ones; both targets are little-endian.
         let on_cpu: u8 = field!(Probed, self.0, task_on_cpu);
         on_cpu != 0
+    }
+
+    #[inline(always)]
+    pub fn comm(self) -> u64 {
+        self.0 + u64::from(setting!(offsets.task_comm))
+    }
+
+    #[inline(always)]
+    pub fn is_in_compat_call(self) -> bool {
+        // `TS_COMPAT` and `TIF_32BIT`.
+        const FLAG: u32 = if cfg!(bpf_target_arch = "x86_64") { 1 << 1 } else { 1 << 22 };
+        let flags: u32 = field!(Probed, self.0, task_compat);
+        flags & FLAG != 0
     }
 
     #[inline(always)]
@@ -86,6 +98,12 @@ impl<M: Memory> Task<M> {
         field!(M, self.0, task_group_leader)
     }
 
+    /// Of its process.
+    #[inline(always)]
+    pub fn start_time(self) -> u64 {
+        field!(M, self.leader(), task_start_time)
+    }
+
     #[inline(always)]
     fn tgid(self) -> u32 {
         field!(M, self.0, task_tgid)
@@ -99,7 +117,11 @@ impl<M: Memory> Task<M> {
     /// The process's id in the agent's pid namespace, or 0 if it has none there.
     #[inline(always)]
     pub fn pid(self) -> u32 {
-        if setting!(pid_namespace) == 0 { self.tgid() } else { pid_in_namespace(self.leader()) }
+        if setting!(pid_namespace) == 0 {
+            return self.tgid();
+        }
+        // A helper gives the pointer as the plain number that a global function needs.
+        pid_in_namespace(field!(Probed, self.leader(), task_thread_pid))
     }
 
     #[inline(always)]
@@ -119,22 +141,64 @@ impl<M: Memory> Task<M> {
     }
 }
 
-#[inline(never)]
-fn pid_in_namespace(task: u64) -> u32 {
-    let pid: u64 = field!(Probed, task, task_thread_pid);
-    let deepest: u32 = field!(Probed, pid, pid_level);
-    let mut upid = pid + u64::from(setting!(offsets.pid_numbers));
-    for level in 0..limits::PID_NAMESPACE_DEPTH as u32 {
-        if level == deepest {
-            break;
+maps::global! {
+    /// The number in the agent's namespace of the `struct pid` at this address, or 0.
+    fn pid_in_namespace(pid: u64) -> u32 {
+        let deepest: u32 = field!(Probed, pid, pid_level);
+        let mut upid = pid + u64::from(setting!(offsets.pid_numbers));
+        for level in 0..limits::PID_NAMESPACE_DEPTH as u32 {
+            if level == deepest || setting!(pid_namespace) == 0 {
+                break;
+            }
+            upid += u64::from(setting!(offsets.upid_size));
+            let inode: u32 = field!(Probed, field!(Probed, upid, upid_namespace), namespace_inode);
+            if inode == setting!(pid_namespace) {
+                return Probed::read(upid, 0);
+            }
         }
-        upid += u64::from(setting!(offsets.upid_size));
-        let inode: u32 = field!(Probed, field!(Probed, upid, upid_namespace), namespace_inode);
-        if inode == setting!(pid_namespace) {
-            return Probed::read(upid, 0);
-        }
+        0
     }
-    0
+}
+
+/// The address of a `struct pt_regs`.
+#[derive(Clone, Copy)]
+pub struct Registers(pub u64);
+
+#[cfg(bpf_target_arch = "x86_64")]
+mod layout {
+    use core::mem::offset_of as at;
+
+    use aya_ebpf::bindings::pt_regs as R;
+
+    pub const INSTRUCTION: usize = at!(R, rip);
+    pub static ARGUMENTS: [usize; 6] =
+        [at!(R, rdi), at!(R, rsi), at!(R, rdx), at!(R, r10), at!(R, r8), at!(R, r9)];
+}
+
+#[cfg(bpf_target_arch = "aarch64")]
+mod layout {
+    pub const INSTRUCTION: usize = core::mem::offset_of!(aya_ebpf::bindings::user_pt_regs, pc);
+    pub static ARGUMENTS: [usize; 6] = [0, 8, 16, 24, 32, 40];
+}
+
+impl Registers {
+    #[inline(always)]
+    pub fn instruction(self) -> u64 {
+        Probed::read(self.0, layout::INSTRUCTION as u32)
+    }
+
+    #[inline(always)]
+    pub fn syscall(self) -> u32 {
+        field!(Probed, self.0, registers_syscall)
+    }
+
+    /// Of a system call that is being entered.
+    #[inline(always)]
+    pub fn argument(self, index: u32) -> u64 {
+        layout::ARGUMENTS
+            .get(index as usize)
+            .map_or(0, |offset| Probed::read(self.0, *offset as u32))
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -3,19 +3,22 @@
 //! They are declared by hand because aya's macros discard the return value, which the kernel uses.
 #![no_std]
 #![no_main]
-#![feature(core_intrinsics)]
+#![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "`core` has no atomic addition on this target")]
 
 mod cgroups;
 mod kernel;
 mod maps;
+mod records;
 mod samples;
 mod slices;
+mod tracepoints;
 
 use agent_common::notice::kind;
 use aya_ebpf::bindings::bpf_perf_event_data;
 
-use crate::kernel::{Cgroup, Direct, Task};
+use crate::kernel::{Cgroup, Direct, Registers, Task};
+use crate::records::SystemCall;
 
 /// Declares programs. The kernel passes a valid context of the type that the section implies.
 macro_rules! programs {
@@ -52,6 +55,23 @@ programs! {
 
     "raw_tp" fn cpuhp_exit(args: [u64; 1]) {
         maps::notify(kind::CPU_CHANGED, args[0] as u32);
+        0
+    }
+
+    /// An even result would hide the event from every other user of perf on the host.
+    "tracepoint" fn trace_event(record: u64) {
+        tracepoints::hit(core::ptr::from_ref(record) as u64);
+        1
+    }
+
+    "raw_tp" fn sys_enter(args: [u64; 2]) {
+        tracepoints::system_call(SystemCall { number: args[1] as u32, registers: Registers(args[0]), result: None });
+        0
+    }
+
+    "raw_tp" fn sys_exit(args: [u64; 2]) {
+        let registers = Registers(args[0]);
+        tracepoints::system_call(SystemCall { number: registers.syscall(), registers, result: Some(args[1]) });
         0
     }
 

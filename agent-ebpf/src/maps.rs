@@ -8,6 +8,7 @@ use core::mem::MaybeUninit;
 
 use agent_common::counters::{CpuState, Slot};
 use agent_common::notice::{Notice, kind};
+use agent_common::probe::{Key, Scratch, Transitions};
 use agent_common::samples::{self, SampleKey, SampleSum};
 use agent_common::settings::Settings;
 use agent_common::{CgroupId, Control, Loss};
@@ -71,6 +72,40 @@ pub static SAMPLES_0: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(
 pub static SAMPLES_1: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static ANNOUNCED: Array<u64> = Array::with_max_entries(samples::ANNOUNCED, 0);
+/// The pids of the pid rule, each with a time by which its process had started.
+#[map]
+pub static PIDS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static COUNTS_0: HashMap<Key, u64> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static COUNTS_1: HashMap<Key, u64> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static BREAKDOWNS_0: HashMap<Key, u64> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static BREAKDOWNS_1: HashMap<Key, u64> = HashMap::with_max_entries(1, 0);
+
+// Each load of a tracepoint program has its own of these. It never interrupts itself.
+#[map]
+pub static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
+#[map]
+pub static STATES: Array<Transitions> = Array::with_max_entries(1, 0);
+/// One more than the index of each system call's counter, or 0.
+#[map]
+pub static SYSCALLS: Array<u64> = Array::with_max_entries(1, 0);
+
+/// A value that the compiler may assume nothing of. The verifier still knows it.
+#[inline(always)]
+pub fn opaque_address(mut value: u64) -> u64 {
+    // SAFETY: there is no instruction.
+    unsafe { core::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack)) };
+    value
+}
+
+/// As the bound of a loop, it keeps the compiler from unrolling it, which would slow the verifier.
+#[inline(always)]
+pub fn opaque(bound: u32) -> u32 {
+    opaque_address(bound.into()) as u32
+}
 
 #[inline(always)]
 pub fn entry<T>(array: &Array<T>, index: u32) -> Option<&'static mut T> {
@@ -127,9 +162,23 @@ pub fn take(taken: &mut u64, allowance: u32) {
     }
 }
 
+/// User space drains a table only once it has seen each CPU outside of any such `write`.
+#[inline(always)]
+pub fn writing(state: &mut CpuState, write: impl FnOnce(&mut CpuState)) {
+    add(&mut state.writers, 1);
+    barrier();
+    write(state);
+    barrier();
+    add(&mut state.writers, u64::MAX);
+}
+
+#[inline(always)]
+fn barrier() {
+    // SAFETY: there is no instruction. The compiler moves no load or store across it.
+    unsafe { core::arch::asm!("", options(nostack)) };
+}
+
 /// Runs `change` on the value of `key`, which starts as `empty`, in the table being filled.
-///
-/// User space drains a table only once it has seen each CPU without writers.
 #[inline(always)]
 pub fn update<K, V>(
     state: &mut CpuState,
@@ -139,18 +188,18 @@ pub fn update<K, V>(
     loss: Loss,
     change: impl FnOnce(&mut V),
 ) {
-    add(&mut state.writers, 1);
-    let table = if generation() == 0 { tables[0] } else { tables[1] };
-    let value = table.get_ptr_mut(key).or_else(|| {
-        // This fails if another CPU was first, and then the second look-up finds its entry.
-        let _ = table.insert(key, empty, BPF_NOEXIST.into());
-        take(&mut state.entries_taken, setting!(entries_per_cpu));
-        table.get_ptr_mut(key)
+    writing(state, |state| {
+        let table = if generation() == 0 { tables[0] } else { tables[1] };
+        let value = table.get_ptr_mut(key).or_else(|| {
+            // This fails if another CPU was first, and then the second look-up finds its entry.
+            let _ = table.insert(key, empty, BPF_NOEXIST.into());
+            take(&mut state.entries_taken, setting!(entries_per_cpu));
+            table.get_ptr_mut(key)
+        });
+        match value {
+            // SAFETY: the entry is not removed while this CPU has a writer.
+            Some(value) => change(unsafe { &mut *value }),
+            None => lose(loss),
+        }
     });
-    match value {
-        // SAFETY: the entry is not removed while this CPU has a writer.
-        Some(value) => change(unsafe { &mut *value }),
-        None => lose(loss),
-    }
-    add(&mut state.writers, u64::MAX);
 }

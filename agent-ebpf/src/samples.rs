@@ -23,7 +23,7 @@ pub fn record(sample: &bpf_perf_event_data, event: u32) -> u32 {
 }
 
 #[inline(never)]
-fn add(event: u32, address: u64, period: u64) {
+pub fn add(event: u32, address: u64, period: u64) {
     let Some((_, state)) = maps::this_cpu() else { return };
     let Some(overflows) = state.overflows.get_mut(event as usize) else { return };
     overflows[0] += 1;
@@ -31,7 +31,7 @@ fn add(event: u32, address: u64, period: u64) {
 
     // The slice's owner will not do: a sample can interrupt the program that is changing it.
     let task = Task::current();
-    if slices::role_of(task) == role::IDLE {
+    if matches!(slices::role_of(task), role::IDLE | role::EXCLUDED) {
         return;
     }
     let cgroup = task.cgroup();

@@ -1,16 +1,33 @@
 //! Credits each CPU's counters to the owner of its current slice.
 
 use agent_common::counters::{self, CpuState, Slot, role};
+use agent_common::settings::pid_rule;
 use agent_common::{CgroupId, Loss, Owner, limits};
 use aya_ebpf::helpers::{bpf_ktime_get_ns, bpf_perf_event_read};
 
 use crate::cgroups;
 use crate::kernel::{Memory, Task};
-use crate::maps::{self, CPUS, EVENTS, READINGS, SLOTS, setting};
+use crate::maps::{self, CPUS, EVENTS, PIDS, READINGS, SLOTS, setting};
 
 #[inline(always)]
 pub fn role_of<M: Memory>(task: Task<M>) -> u64 {
-    if task.is_idle() { role::IDLE } else { role::WATCHED }
+    let (rule, agent) = (setting!(pid_rule), setting!(agent_pid));
+    if task.is_idle() {
+        return role::IDLE;
+    } else if rule | agent == 0 {
+        return role::WATCHED;
+    }
+    let pid = task.pid();
+    if rule != pid_rule::UNUSED {
+        // A later process with the same pid is not the one that was named.
+        // SAFETY: a hash value stays readable until the program ends.
+        let listed =
+            PIDS.get_ptr(pid).is_some_and(|started_by| task.start_time() <= unsafe { *started_by });
+        if listed != (rule == pid_rule::ONLY) {
+            return role::EXCLUDED;
+        }
+    }
+    if agent != 0 && pid == agent { role::AGENT } else { role::WATCHED }
 }
 
 #[inline(always)]
@@ -114,7 +131,7 @@ fn find_slot(cpu: u32, state: &mut CpuState, id: CgroupId, cgroup: u64) {
     let slots = setting!(slots_per_cpu);
     let generation = maps::generation() & 1;
     let table = counters::table_start(cpu, generation, slots);
-    let found = (0..limits::SLOT_PROBES).find_map(|attempt| {
+    let found = (0..maps::opaque(limits::SLOT_PROBES)).find_map(|attempt| {
         let index = table + counters::probe(id, attempt, slots);
         let slot = maps::entry(&SLOTS, index)?;
         (slot.owner.cgroup == id || slot.owner.cgroup == CgroupId(0)).then_some((index, slot))
@@ -124,17 +141,19 @@ fn find_slot(cpu: u32, state: &mut CpuState, id: CgroupId, cgroup: u64) {
         Some((_, slot)) if slot.owner.cgroup == id => slot.owner.subtree,
         _ => cgroups::subtree(cgroup),
     };
+    // An excluded task still has an owner, since its subtree's events count it and must be read.
+    let is_counted = state.owner.subtree != 0 && state.role != role::EXCLUDED;
     match found {
         Some((index, slot)) => {
             if slot.owner.cgroup != id {
                 slot.owner = state.owner;
                 maps::take(&mut state.slots_taken[generation as usize], slots / 4);
             }
-            if state.owner.subtree != 0 {
+            if is_counted {
                 state.slot = u64::from(index) + 1;
             }
         }
-        None if state.owner.subtree != 0 => maps::lose(Loss::Slices),
+        None if is_counted => maps::lose(Loss::Slices),
         None => {}
     }
 }
@@ -178,7 +197,7 @@ fn read_columns(first_event: u32, slot: &mut Option<&mut Slot>, first: u32, coun
 }
 
 #[inline(always)]
-fn column(slot: &mut Slot, column: u32) -> &mut u64 {
+pub fn column(slot: &mut Slot, column: u32) -> &mut u64 {
     // SAFETY: the map's values have room for every column, which the verifier checks.
     unsafe { &mut *core::ptr::from_mut(slot).add(1).cast::<u64>().add(column as usize) }
 }

@@ -164,6 +164,7 @@ impl Host<'_> {
             sampled: vec![Event::cpu_clock()],
             sampled_by_default: false,
             rate: Rate::Frequency(1),
+            pids: Default::default(),
             scope: None,
             map_entries: None,
         };
@@ -213,7 +214,7 @@ impl Host<'_> {
     }
 
     fn tracefs(&self) -> Finding {
-        match Tracefs::open().ok().filter(|tracefs| tracefs.id("sched:sched_switch").is_some()) {
+        match Tracefs::open().ok().filter(|tracefs| tracefs.format("sched:sched_switch").is_ok()) {
             Some(Tracefs { mount_point: Some(path), .. }) => {
                 (Status::Present, format!("mounted at {path}"))
             }

@@ -71,7 +71,9 @@ impl Recording {
         let thread = thread::Builder::new().name("collector".into()).spawn(move || {
             let periods = period.map(|length| Periods::new(heading, start, length));
             let (end, lost) = collect(collector, stopped.as_fd(), work, &sender, periods)?;
-            Ok(Snapshot { duration_ns: end - start, lost, ..join(resolver) })
+            let mut snapshot = Snapshot { duration_ns: end - start, ..join(resolver) };
+            snapshot.lost.extend(lost);
+            Ok(snapshot)
         })?;
         Ok(Self { updates, stop, thread })
     }
@@ -124,7 +126,10 @@ fn resolve(mut resolver: Resolver<impl RecordSource>, queue: mpsc::Receiver<Work
     for work in queue {
         match work {
             Work::FirstSight(pid) => resolver.first_sight(pid),
-            Work::Interval(Interval { end, counts, samples }) => {
+            Work::Interval(Interval { end, counts, samples, tallies }) => {
+                tallies
+                    .into_iter()
+                    .for_each(|(path, tally)| resolver.builder.add_tally(&path, tally));
                 counts.iter().for_each(|(path, counts)| resolver.builder.add_counts(path, counts));
                 resolver.add(samples, end);
             }

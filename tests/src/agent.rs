@@ -81,7 +81,7 @@ impl Trace {
         let mut stderr = BufReader::new(process.0.stderr.take().unwrap());
         let mut said = String::new();
         while !said.lines().any(|line| line.starts_with("tracing")) {
-            assert!(stderr.read_line(&mut said).unwrap() > 0, "{command:?} did not start: {said}");
+            assert!(stderr.read_line(&mut said).unwrap() > 0, "{said}from {command:?}");
         }
         Self { process, stdout, stderr }
     }
@@ -165,7 +165,11 @@ impl Report {
     /// The share of the samples in user code that `wanted` accepts.
     #[track_caller]
     pub fn user_share(&self, wanted: impl Fn(&Value) -> bool) -> f64 {
-        let in_user = |row: &Value| row["object"] != "[kernel]";
+        // Under emulation, starting a program takes as many samples as running it.
+        let starts_it = |row: &Value| {
+            row["symbol"].is_null() && row["object"].as_str().unwrap().starts_with("/lib/")
+        };
+        let in_user = |row: &Value| row["object"] != "[kernel]" && !starts_it(row);
         let all = self.hits(in_user);
         assert!(all >= 30, "only {all} samples in user code: {}", self.0);
         self.hits(|row| in_user(row) && wanted(row)) as f64 / all as f64

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod cgroup;
+pub mod perf_event;
 pub mod real;
 pub mod rig;
 pub mod workload;
@@ -20,7 +21,7 @@ pub fn program(name: &str) -> PathBuf {
 #[track_caller]
 pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{}from {command:?}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
 

@@ -31,7 +31,7 @@ impl Guest {
     ) -> Result<bool> {
         let (package, machine, console) = match self.architecture {
             Architecture::Amd64 => {
-                ("qemu-system-x86", "qemu-system-x86_64 -machine q35 -cpu max", "ttyS0")
+                ("qemu-system-x86", "qemu-system-x86_64 -machine q35 -cpu Nehalem", "ttyS0")
             }
             // Counting instructions gives it an exact PMU, and a clock of 4 ns and 4 cycles for each.
             Architecture::Arm64 => (
@@ -59,10 +59,9 @@ impl Guest {
         let mut qemu = Command::new("timeout")
             .args(["--foreground", TIME_LIMIT])
             .args(machine.split(' '))
-            .args(
-                "-accel tcg -m 2G -nodefaults -nic none -display none -no-reboot -serial stdio"
-                    .split(' '),
-            )
+            .args("-m 2G -nodefaults -nic none -display none -no-reboot -serial stdio".split(' '))
+            // CPUs that spin on a lock starve the one that holds it, if each has a thread.
+            .args(["-accel", if self.cpus > 2 { "tcg,thread=single" } else { "tcg" }])
             .args(["-smp", &self.cpus.to_string(), "-append", &line, "-kernel"])
             .args([kernel.join("vmlinuz"), "-initrd".into(), initrd])
             .stdin(Stdio::null())

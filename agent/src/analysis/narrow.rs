@@ -23,9 +23,9 @@ pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
             format!("the snapshot has no cgroup {path}{hint}")
         })?;
     let kept = renumber(&mut snapshot.cgroups, |cgroup| is_within(&cgroup.path, top));
-    snapshot.samples.retain_mut(|sample| {
-        kept[sample.cgroup as usize].map(|index| sample.cgroup = index).is_some()
-    });
+    let keep = |cgroup: &mut u32| kept[*cgroup as usize].map(|index| *cgroup = index).is_some();
+    snapshot.samples.retain_mut(|sample| keep(&mut sample.cgroup));
+    snapshot.tallies.retain_mut(|tally| keep(&mut tally.cgroup));
     Ok(())
 }
 

@@ -6,14 +6,15 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use super::Usage;
+use super::events::EventOptions;
 use crate::cgroup::selection::Selection;
 use crate::collect::events;
+use crate::collect::pids::Pids;
 use crate::collect::plan::{Request, Scope};
+use crate::event::Rate;
 use crate::event::pmu::Pmu;
 use crate::event::syntax::Parser;
-use crate::event::{Event, Rate};
 
-const DEFAULT_COUNTED: &str = "cpu-clock,context-switches,cpu-migrations,page-faults,cycles,instructions,branches,branch-misses";
 /// The first of these that the host has.
 const DEFAULT_SAMPLED: &str = "cycles,cpu-clock";
 /// A prime, so that samples do not keep step with a timer of the workload.
@@ -35,9 +36,14 @@ pub struct Measure {
     /// [default: the command's cgroup, or else the whole host]
     #[arg(long = "cgroup", value_name = "PATH")]
     cgroups: Vec<PathBuf>,
-    #[arg(short, long = "event", value_name = "LIST")]
-    #[arg(help = format!("Events to count, in perf's syntax; repeatable [default: {DEFAULT_COUNTED}]"))]
-    events: Vec<String>,
+    /// Trace only these processes, with all their threads
+    #[arg(short, long, value_name = "LIST", value_parser = parse_pids)]
+    pid: Vec<PidList>,
+    /// Leave out these processes
+    #[arg(long, value_name = "LIST", value_parser = parse_pids)]
+    exclude_pid: Vec<PidList>,
+    #[command(flatten)]
+    events: EventOptions,
     /// Events to sample, or `none` [default: cycles, or cpu-clock without a PMU]
     #[arg(long, value_name = "LIST")]
     sample: Vec<String>,
@@ -56,29 +62,30 @@ pub struct Measure {
     map_entries: Option<u32>,
 }
 
+type PidList = Vec<u32>;
+
+/// Commas or blanks part the ids, so the output of `pidof` and `pgrep` will do.
+fn parse_pids(text: &str) -> Result<PidList> {
+    let ids: PidList =
+        text.replace(',', " ").split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+    anyhow::ensure!(!ids.is_empty(), "it names no process");
+    Ok(ids)
+}
+
 impl Measure {
     pub fn request(&self, pmus: &[Pmu]) -> Result<Request> {
         let parser = Parser::new(pmus);
-        let parse = |lists: &[String], default: &str| -> Result<Vec<Vec<Event>>> {
-            let groups = match lists {
-                [] => parser.list(default),
-                _ => lists
-                    .iter()
-                    .map(|list| parser.list(list))
-                    .collect::<Result<Vec<_>>>()
-                    .map(|all| all.concat()),
-            };
-            Ok(groups.map_err(Usage)?)
-        };
-        let counted = parse(&self.events, DEFAULT_COUNTED)?;
+        let counted = self.events.groups(&parser).map_err(Usage)?;
         let sampled = match &self.sample[..] {
             [only] if only.trim().eq_ignore_ascii_case("none") => Vec::new(),
-            lists => parse(lists, DEFAULT_SAMPLED)?.concat(),
+            [] => parser.list(DEFAULT_SAMPLED)?.concat(),
+            lists => parser.list(&lists.join(",")).map_err(Usage)?.concat(),
         };
         let allowed = || DEFAULT_FREQUENCY.min(events::highest_frequency().unwrap_or(u64::MAX));
         Ok(Request {
             counted,
-            counted_by_default: self.events.is_empty(),
+            counted_by_default: self.events.is_default(),
+            pids: Pids::new(&self.pid.concat(), &self.exclude_pid.concat())?,
             sampled,
             sampled_by_default: self.sample.is_empty(),
             rate: self

@@ -3,7 +3,9 @@
 mod annotate;
 mod child;
 mod doctor;
+mod events;
 mod input;
+mod list;
 mod measure;
 mod output;
 mod privilege;
@@ -24,6 +26,7 @@ use crate::names::printable;
 #[command(name = "agent", version, max_term_width = 110)]
 pub enum Command {
     Trace(Box<trace::Trace>),
+    List(list::List),
     Report(report::Report),
     Annotate(annotate::Annotate),
     Doctor(doctor::Doctor),
@@ -33,6 +36,7 @@ impl Command {
     pub fn run(self) -> Result<ExitCode> {
         match self {
             Self::Trace(trace) => return trace.run(),
+            Self::List(list) => list.run(),
             Self::Report(report) => report.run(),
             Self::Annotate(annotate) => annotate.run(),
             Self::Doctor(doctor) => doctor.run(),

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::future::pending;
 use std::io::Write;
@@ -8,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
-use rustix::process::Signal;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 use tokio::signal::unix::{self, SignalKind};
 
 use super::child::Child;
@@ -17,6 +19,7 @@ use super::output::{Destination, Format, Presentation, Reader, Stream};
 use super::{privilege, say};
 use crate::cgroup::temporary::Temporary;
 use crate::collect::events::KernelTrial;
+use crate::collect::pids::Pids;
 use crate::collect::plan::Plan;
 use crate::names::printable;
 use crate::recording::{Recording, Update};
@@ -28,7 +31,8 @@ const DURATIONS: std::ops::RangeInclusive<Duration> =
 
 /// Count and sample cgroups, a command or the whole host, and report
 ///
-/// It ends after the duration, on Ctrl-C or SIGTERM, or with the command.
+/// It ends after the duration, on Ctrl-C or SIGTERM, or with the command. Without a duration or a
+/// command, it also ends with the last process of --pid.
 #[derive(Args)]
 pub struct Trace {
     #[command(flatten)]
@@ -85,6 +89,16 @@ enum End {
     Other,
 }
 
+async fn all_ended(pids: &BTreeSet<u32>) {
+    let open = |pid: &u32| pidfd_open(Pid::from_raw(*pid as i32)?, PidfdFlags::empty()).ok();
+    for process in pids.iter().filter_map(open).collect::<Vec<_>>() {
+        while poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Default::default())) == Ok(0)
+        {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+}
+
 impl Trace {
     pub fn run(self) -> Result<ExitCode> {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.trace())
@@ -113,7 +127,9 @@ impl Trace {
         let cgroup = (!self.command.is_empty())
             .then(|| Temporary::new(&selection.hierarchy, selection.first_named.as_deref()));
         let cgroup = cgroup.transpose()?;
-        if let Some(cgroup) = cgroup.as_ref().filter(|_| selection.first_named.is_none()) {
+        // With `--pid`, as in perf, the command only sets the time.
+        let is_subject = selection.first_named.is_none() && !matches!(request.pids, Pids::Only(_));
+        if let Some(cgroup) = cgroup.as_ref().filter(|_| is_subject) {
             *selection = selection.only(&cgroup.directory)?;
         }
         let is_json = self.presentation.format.format == Format::Json;
@@ -137,7 +153,9 @@ impl Trace {
             .map(|cgroup| Child::spawn(&self.command, cgroup, limits, quiet))
             .transpose()?;
         let progress = self.progress()?;
-        let end = self.watch(&mut recording, &mut signals, child.as_mut(), &progress).await;
+        let end = self
+            .watch(&mut recording, &mut signals, child.as_mut(), &request.pids, &progress)
+            .await;
         recording.stop()?;
         // The snapshot is saved even if the intervals could not be printed.
         let status = match (&end, &mut child) {
@@ -178,9 +196,16 @@ impl Trace {
         recording: &mut Recording,
         signals: &mut Signals,
         mut child: Option<&mut Child>,
+        pids: &Pids,
         progress: &ProgressBar,
     ) -> Result<End> {
-        let deadline = tokio::time::sleep(self.duration.unwrap_or(Duration::MAX));
+        let deadline = async {
+            match (self.duration, pids) {
+                (Some(duration), _) => tokio::time::sleep(duration).await,
+                (None, Pids::Only(pids)) if self.command.is_empty() => all_ended(pids).await,
+                _ => pending().await,
+            }
+        };
         tokio::pin!(deadline);
         loop {
             let command = async {

@@ -75,7 +75,7 @@ impl Counters {
         Ok(Self {
             slots: SharedArray::new(
                 "SLOTS",
-                size_of::<Slot>() + 8 * (in_cpu + in_cgroup),
+                size_of::<Slot>() + 8 * (in_cpu + in_cgroup + plan.tracepoint_columns().count()),
                 2 * cpus * slots_per_cpu,
             )?,
             events: Map::perf_events("EVENTS", cpus * events_per_cpu)?,
@@ -139,7 +139,7 @@ impl Counters {
         generation: u32,
     ) -> HashMap<Owner, Vec<Count>> {
         let mut sums: HashMap<Owner, (Vec<Raw>, [u64; 2])> = HashMap::new();
-        let mut words = Vec::new();
+        let (mut words, tracepoints) = (Vec::new(), Vec::from_iter(plan.tracepoint_columns()));
         for cpu in 0..shared.possible_cpus {
             let groups = self.open[cpu as usize].iter_mut();
             groups
@@ -164,11 +164,14 @@ impl Counters {
                     .or_insert_with(|| (vec![Raw::default(); plan.sources.len()], [0; 2]));
                 *ticks = [ticks[0] + slot.ticks[0], ticks[1] + slot.ticks[1]];
                 for (sum, source) in raws.iter_mut().zip(&plan.sources) {
-                    let raw = self.read(plan, *source, cpu, slot, columns);
+                    let raw = self.read(plan, source, cpu, slot, columns);
                     sum.count += raw.count;
                     sum.enabled += raw.enabled;
                     sum.running += raw.running;
                 }
+                tracepoints
+                    .iter()
+                    .for_each(|&(counter, column)| raws[counter as usize].count += columns[column]);
             }
         }
         let scale = |(raws, ticks): (Vec<Raw>, [u64; 2])| {
@@ -183,11 +186,12 @@ impl Counters {
         sums.into_iter().map(|(owner, sums)| (owner, scale(sums))).collect()
     }
 
-    fn read(&self, plan: &Plan, source: Source, cpu: u32, slot: &Slot, columns: &[u64]) -> Raw {
+    fn read(&self, plan: &Plan, source: &Source, cpu: u32, slot: &Slot, columns: &[u64]) -> Raw {
         let always = |count| Raw { count, enabled: slot.nanoseconds, running: slot.nanoseconds };
-        let (index, member) = match source {
+        let (index, member) = match *source {
             Source::Time | Source::PartOfTime(_) => return always(slot.nanoseconds),
             Source::Switches => return always(slot.switches),
+            Source::Tracepoint(_) => return always(0),
             Source::Perf { group, member } => (group, member),
         };
         let group = &plan.groups[index];

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
+use agent_common::settings::Settings;
 use anyhow::{Result, anyhow};
 
 use super::plan::{Scope, Trial};
@@ -18,6 +19,13 @@ const SHORTEST_CLOCK_PERIOD: u64 = 10_000;
 pub fn online_cpus() -> Result<Vec<u32>> {
     aya::util::online_cpus()
         .map_err(|(path, error)| anyhow!("cannot read {path}: {error}; is /sys mounted?"))
+}
+
+/// Makes a CPU ask for a drain when it has used half of its share of a hash map of this size.
+pub fn allow_entries(settings: &mut Settings, entries: usize) -> Result<usize> {
+    settings.entries_per_cpu =
+        settings.entries_per_cpu.min((entries / online_cpus()?.len() / 2).max(1) as u32);
+    Ok(entries)
 }
 
 /// The kernel lowers this limit by itself when interrupts take too long.

@@ -2,11 +2,14 @@
 
 mod counters;
 pub mod events;
+mod keys;
 mod mappings;
+pub mod pids;
 pub mod plan;
 mod programs;
 mod samples;
 mod shared;
+mod tracepoints;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -26,8 +29,9 @@ use self::plan::{Plan, Scope};
 use self::programs::{Object, Programs};
 use self::samples::Samples;
 use self::shared::Shared;
+use self::tracepoints::Tracepoints;
 use crate::cgroup::tree::Tree;
-use crate::snapshot::Count;
+use crate::snapshot::{Count, Tally};
 use crate::sys::btf::{self, KernelTypes};
 use crate::sys::clock;
 
@@ -44,6 +48,7 @@ pub struct Interval {
     /// A cgroup that appeared but did not run has no counts.
     pub counts: Vec<(Arc<str>, Vec<Count>)>,
     pub samples: Vec<(Arc<str>, SampleKey, SampleSum)>,
+    pub tallies: Vec<(Arc<str>, Tally)>,
 }
 
 pub struct Collector {
@@ -52,6 +57,7 @@ pub struct Collector {
     shared: Shared,
     counters: Counters,
     samples: Samples,
+    tracepoints: Tracepoints,
     mappings: Mappings,
     tree: Tree,
     cpus: Vec<u32>,
@@ -71,15 +77,19 @@ impl Collector {
             offsets,
             hierarchy: hierarchy.number,
             pid_namespace: programs::pid_namespace()?,
+            entries_per_cpu: u32::MAX,
             ..Settings::default()
         };
         let shared = Shared::new(plan.selection.subtrees.len())?;
         let counters = Counters::new(&plan, shared.possible_cpus, &mut settings)?;
         let mut samples = Samples::new(&plan, shared.possible_cpus, &mut settings)?;
+        let mut tracepoints = Tracepoints::new(&plan, &mut settings)?;
+        let pids = plan.pids.map(&mut settings)?;
         let maps = shared.maps().into_iter().chain(counters.maps()).chain(samples.maps());
-        let object = Object::new(settings, maps)?;
+        let object = Object::new(settings, maps.chain(tracepoints.maps()).chain([&pids]))?;
         samples.load(&plan, &object)?;
         let programs = Programs::attach(&object, switch_type)?;
+        tracepoints.attach(&plan, &object, shared.possible_cpus)?;
 
         let cpus = events::online_cpus()?;
         let mut collector = Self {
@@ -94,6 +104,7 @@ impl Collector {
             shared,
             counters,
             samples,
+            tracepoints,
             cpus,
         };
         let start = collector.begin()?;
@@ -113,6 +124,8 @@ impl Collector {
         // What was counted so far is dropped, along with each slot's old verdict on its cgroup.
         let (generation, start) = self.next_generation()?;
         self.counters.drain(&self.plan, &self.shared, generation);
+        self.tracepoints.drain(&self.plan, generation, |_, _, _| ())?;
+        self.samples.drain(generation)?;
         self.cpus.iter().try_for_each(|&cpu| self.samples.open(&self.plan, cpu))?;
         Ok(start)
     }
@@ -242,7 +255,14 @@ impl Collector {
 
     pub fn drain(&mut self, mut sampled: impl FnMut(u32)) -> Result<Interval> {
         let (generation, end) = self.next_generation()?;
-        let counts = self.counters.drain(&self.plan, &self.shared, generation);
+        let mut counts = self.counters.drain(&self.plan, &self.shared, generation);
+        let tallies =
+            self.tracepoints.drain(&self.plan, generation, |owner, counter, events| {
+                counts
+                    .entry(owner)
+                    .or_insert_with(|| vec![Count::default(); self.plan.sources.len()])[counter]
+                    .value += events;
+            })?;
         let samples = self.samples.drain(generation)?;
         // Each cgroup in the tables was made before now, so this learns the last of their names.
         self.serve_notices(&mut sampled)?;
@@ -255,6 +275,10 @@ impl Collector {
             samples: samples
                 .into_iter()
                 .map(|(key, sum)| (self.tree.path(key.owner), key, sum))
+                .collect(),
+            tallies: tallies
+                .into_iter()
+                .map(|(owner, tally)| (self.tree.path(owner), tally))
                 .collect(),
         };
         self.tree.forget_removed();
@@ -274,11 +298,15 @@ impl Collector {
             ("slices_map", Loss::Slices),
             ("samples_map", Loss::Samples),
             ("notices_map", Loss::Notices),
+            ("counts_map", Loss::Counts),
+            ("breakdowns_map", Loss::Breakdowns),
         ];
         let full = full.map(|(name, loss)| (name, self.shared.lost(loss)));
         let others = [
             ("map_full", full.iter().map(|(_, count)| count).sum()),
             ("unseen_switches", self.shared.lost(Loss::UnseenSwitches)),
+            ("unreadable_strings", self.shared.lost(Loss::UnreadableStrings)),
+            ("missed_events", self.tracepoints.missed()),
             ("mapping_gaps", self.mappings.gaps()),
             ("skipped_samples", self.samples.skipped(&self.plan, &self.shared)),
         ];

@@ -1,17 +1,22 @@
 //! Decides how each event is measured. It touches the kernel only through [`Trial`].
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use agent_common::limits;
 use anyhow::{Result, anyhow, bail, ensure};
 
+use super::pids::Pids;
 use crate::cgroup::selection::Selection;
+use crate::event::compile::Tracepoint;
 use crate::event::{Event, Rate, catalogue};
 use crate::snapshot::{self, NotMeasured, Ratio, Snapshot};
 use crate::sys::perf::abi;
 
 /// With more cgroups than this, `auto` opens hardware events once for each CPU.
 const FEW_CGROUPS: usize = 4;
+/// So many tracepoints get a column in the slots, which is quicker than a hash map.
+const TRACEPOINT_COLUMNS: usize = 8;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Scope {
@@ -22,6 +27,7 @@ pub enum Scope {
 /// What the user asked for.
 pub struct Request {
     pub selection: Selection,
+    pub pids: Pids,
     pub counted: Vec<Vec<Event>>,
     /// Default events may be unavailable; the user's own may not.
     pub counted_by_default: bool,
@@ -52,12 +58,13 @@ pub struct Group {
 }
 
 /// Where a counter's value comes from.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Debug)]
 pub enum Source {
     Time,
     /// User (0) or system (1) time.
     PartOfTime(usize),
     Switches,
+    Tracepoint(Arc<Tracepoint>),
     Perf {
         group: usize,
         member: usize,
@@ -74,6 +81,7 @@ pub struct Sampler {
 #[derive(Debug)]
 pub struct Plan {
     pub selection: Selection,
+    pub pids: Pids,
     /// The start of the snapshot: counters, ratios, sampled events and what is not measured.
     pub heading: Snapshot,
     /// One for each of the heading's counters.
@@ -88,6 +96,7 @@ pub struct Plan {
 /// What the BPF program knows without reading a perf event.
 fn known_without_perf(event: &Event) -> Option<Source> {
     match event.modifiers.levels() {
+        _ if event.tracepoint.is_some() => event.tracepoint.clone().map(Source::Tracepoint),
         [true, true, _] if event.is_clock() => Some(Source::Time),
         [true, false, _] if event.is_clock() => Some(Source::PartOfTime(0)),
         [false, true, _] if event.is_clock() => Some(Source::PartOfTime(1)),
@@ -132,6 +141,7 @@ impl Plan {
     pub fn new(request: &Request, trial: impl Trial) -> Result<Self> {
         let plan = Self {
             selection: request.selection.clone(),
+            pids: request.pids.clone(),
             heading: Snapshot::default(),
             sources: Vec::new(),
             groups: Vec::new(),
@@ -143,6 +153,17 @@ impl Plan {
         planner.count()?;
         planner.sample()?;
         let mut plan = planner.plan;
+        let mut seen = HashSet::new();
+        for (counter, source) in plan.heading.counters.iter_mut().zip(&plan.sources) {
+            if let Source::Tracepoint(tracepoint) = source {
+                let query = tracepoint.query.clone();
+                if let Some(filter) = query.filter.filter(|_| seen.contains(&counter.name)) {
+                    counter.name += &format!("[{filter}]");
+                }
+                seen.insert(counter.name.clone());
+                (counter.by, counter.histogram) = (query.by, query.histogram.unwrap_or_default());
+            }
+        }
         make_unique(plan.heading.counters.iter_mut().map(|counter| &mut counter.name));
         make_unique(plan.heading.ratios.iter_mut().map(|ratio| &mut ratio.name));
         make_unique(plan.heading.events.iter_mut());
@@ -155,6 +176,20 @@ impl Plan {
             .filter(|group| group.scope == scope)
             .map(|group| group.events.len())
             .sum()
+    }
+
+    /// With the index of each one's counter.
+    pub fn counted_tracepoints(&self) -> impl Iterator<Item = (u32, &Tracepoint)> {
+        self.sources.iter().zip(0..).filter_map(|(source, counter)| match source {
+            Source::Tracepoint(tracepoint) => Some((counter, &**tracepoint)),
+            _ => None,
+        })
+    }
+
+    /// The counters of the tracepoints that have a column, with it. Those follow the perf events'.
+    pub fn tracepoint_columns(&self) -> impl Iterator<Item = (u32, usize)> {
+        let first = self.columns(Scope::Cpu) + self.columns(Scope::Cgroup);
+        self.counted_tracepoints().map(|(counter, _)| counter).zip(first..).take(TRACEPOINT_COLUMNS)
     }
 
     /// The column of each group's first event. Those in CPU scope come first.
@@ -220,12 +255,16 @@ impl<T: Trial> Planner<'_, T> {
             if source.is_none() { self.most_precise(event, None) } else { Ok(event.clone()) };
         match opened {
             Ok(event) => {
-                let counter =
-                    snapshot::Counter { name: event.name.clone(), is_clock: event.is_clock() };
+                let counter = snapshot::Counter {
+                    name: event.name.clone(),
+                    is_clock: event.is_clock(),
+                    ..Default::default()
+                };
                 self.plan.heading.counters.push(counter);
                 // `add_group` sets the source of a perf event.
+                let member = source.is_none().then_some((self.plan.sources.len(), event));
                 self.plan.sources.push(source.unwrap_or(Source::Time));
-                Ok(source.is_none().then(|| (self.plan.sources.len() - 1, event)))
+                Ok(member)
             }
             Err(reason) if self.request.counted_by_default => {
                 self.plan
@@ -277,7 +316,11 @@ impl<T: Trial> Planner<'_, T> {
         ensure!(self.request.sampled.len() <= most, "at most {most} events can be sampled at once");
         let mut failure = Ok(());
         for event in &self.request.sampled {
-            let rate = event.rate.unwrap_or(self.request.rate);
+            let rate = match event.rate.unwrap_or(self.request.rate) {
+                // As in perf, a tracepoint is sampled every time unless a period is given.
+                Rate::Frequency(_) if event.tracepoint.is_some() => Rate::Period(1),
+                rate => rate,
+            };
             match self.most_precise(event, Some(rate)) {
                 Ok(event) => {
                     let scope = self.scope(std::slice::from_ref(&event), Some(rate))?;

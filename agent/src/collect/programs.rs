@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 
+use agent_common::probe::Probe;
 use agent_common::settings::Settings;
 use anyhow::{Result, ensure};
 use aya::maps::{MapData, RingBuf};
@@ -50,13 +51,22 @@ impl Object {
     }
 
     pub fn load(&self, name: &str) -> Result<Program> {
-        self.load_typed(name, 0)
+        self.load_with(name, &Probe::default(), &[], 0)
     }
 
-    fn load_typed(&self, name: &str, btf_id: u32) -> Result<Program> {
-        let constants =
-            [("SETTINGS", bytemuck::bytes_of(&self.settings)), (aya_log::LEVEL, &[self.log_level])];
-        self.loader.load(name, &constants, btf_id)
+    /// A tracepoint's program, with maps of its own.
+    pub fn load_probe(&self, name: &str, probe: &Probe, maps: &[Map]) -> Result<Program> {
+        self.load_with(name, probe, maps, 0)
+    }
+
+    fn load_with(&self, name: &str, probe: &Probe, maps: &[Map], btf_id: u32) -> Result<Program> {
+        let (settings, probe) = (bytemuck::bytes_of(&self.settings), bytemuck::bytes_of(probe));
+        self.loader.load(
+            name,
+            &[("SETTINGS", settings), ("PROBE", probe), (aya_log::LEVEL, &[self.log_level])],
+            maps,
+            btf_id,
+        )
     }
 }
 
@@ -79,10 +89,13 @@ impl Programs {
             object.load("cgroup_rmdir")?.attach(Some("cgroup_rmdir"))?,
             object.load("cpuhp_exit")?.attach(Some("cpuhp_exit"))?,
             flush.attach(Some("cgroup_attach_task"))?,
-            object.load_typed("sched_switch", switch_type)?.attach(None)?,
+            object.load_with("sched_switch", &Probe::default(), &[], switch_type)?.attach(None)?,
         ];
-        let logs =
-            if object.log_level > 0 { Some(EbpfLogger::init_from_id(flush.id()?)?) } else { None };
+        let logs = if object.log_level > 0 {
+            Some(EbpfLogger::init_from_id(flush.statistic("prog_id").unwrap_or(0) as u32)?)
+        } else {
+            None
+        };
         Ok(Self { flush, _links, notices: object.loader.map("NOTICES")?.try_into()?, logs })
     }
 

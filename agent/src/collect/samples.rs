@@ -30,11 +30,13 @@ impl Samples {
             Rate::Frequency(frequency) => frequency as usize,
             Rate::Period(_) => 8192,
         });
-        // A drain comes four times a second, or sooner if a CPU has used half of its share.
-        let online = events::online_cpus()?.len();
-        let entries =
-            plan.map_entries.unwrap_or((per_second.sum::<usize>() * online).clamp(1024, 1 << 18));
-        settings.entries_per_cpu = (entries / online / 2).max(1) as u32;
+        // A second's worth, though a drain comes four times as often.
+        let needed =
+            (per_second.sum::<usize>() * events::online_cpus()?.len()).clamp(1024, 1 << 18);
+        let entries = match plan.samplers.len() {
+            0 => 1,
+            _ => events::allow_entries(settings, plan.map_entries.unwrap_or(needed))?,
+        };
         let table = |name| Map::hash(name, size_of::<SampleKey>(), size_of::<SampleSum>(), entries);
         Ok(Self {
             tables: [table("SAMPLES_0")?, table("SAMPLES_1")?],

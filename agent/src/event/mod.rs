@@ -1,12 +1,20 @@
 //! Events: what exists, how users name them, and how they are described to the kernel.
 
 pub mod catalogue;
+pub mod compile;
+mod filter;
+mod format;
+pub mod glob;
+pub mod listing;
 pub mod pmu;
 pub mod syntax;
+pub mod syscalls;
 pub mod tracefs;
 
 use std::io;
+use std::sync::Arc;
 
+use self::compile::Tracepoint;
 use crate::sys::perf::{Attr, abi};
 
 /// An event as the kernel knows it, on some or all CPUs.
@@ -62,7 +70,8 @@ pub struct Event {
     pub name: String,
     /// The catalogue's own name, for an event that it has.
     pub generic: Option<String>,
-    /// One for each kind of core.
+    pub tracepoint: Option<Arc<Tracepoint>>,
+    /// One for each kind of core. A tracepoint has none.
     pub encodings: Vec<Encoding>,
     /// Whether it needs one of the CPU's few counters.
     pub hardware: bool,

@@ -1,16 +1,25 @@
-//! perf's event syntax: `name:mods`, `rNNN`, `pmu/term=value/mods` and `{a,b}:mods`.
+//! perf's event syntax: `name:mods`, `rNNN`, `pmu/term=value/mods`, `system:event` and `{a,b}:mods`.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::cell::OnceCell;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::catalogue::{self, Generic};
+use super::compile::{Query, Tracepoint};
+use super::glob::name_matcher;
 use super::pmu::Pmu;
+use super::tracefs::Tracefs;
 use super::{Encoding, Event, Modifiers, Rate};
 use crate::names;
 use crate::sys::perf::abi;
 
+const NO_MODIFIERS: &str = "a tracepoint takes no modifiers";
+
 pub struct Parser<'a> {
     pmus: &'a [Pmu],
     generic: Vec<Generic>,
+    /// With the names of its tracepoints.
+    tracefs: OnceCell<Result<(Tracefs, Vec<String>)>>,
 }
 
 /// Splits at the commas that are outside braces and slashes.
@@ -79,22 +88,38 @@ fn raw_code(name: &str) -> Option<u64> {
 
 impl<'a> Parser<'a> {
     pub fn new(pmus: &'a [Pmu]) -> Self {
-        Self { pmus, generic: catalogue::all() }
+        Self { pmus, generic: catalogue::all(), tracefs: OnceCell::new() }
     }
 
     /// The groups of a list. An event outside braces is a group of one.
     pub fn list(&self, list: &str) -> Result<Vec<Vec<Event>>> {
-        let items = split(list).with_context(|| format!("bad event list '{list}'"))?;
-        items.into_iter().map(|item| self.group(item)).collect()
+        self.list_with(list, &Query::default())
     }
 
-    fn group(&self, text: &str) -> Result<Vec<Event>> {
+    /// `query` applies to the list's tracepoints.
+    pub fn list_with(&self, list: &str, query: &Query) -> Result<Vec<Vec<Event>>> {
+        let items = split(list).with_context(|| format!("bad event list '{list}'"))?;
+        items.into_iter().map(|item| self.group(item, query)).collect()
+    }
+
+    fn group(&self, text: &str, query: &Query) -> Result<Vec<Event>> {
         let Some((members, letters)) = text.strip_prefix('{').and_then(|rest| rest.split_once('}'))
         else {
-            return Ok(vec![self.event(text)?]);
+            return match text.split_once(':') {
+                Some((system, name))
+                    if !system.contains('/') && !self.is_event_with_modifiers(system, name) =>
+                {
+                    self.tracepoints(text, query)
+                }
+                _ => Ok(vec![self.event(text)?]),
+            };
         };
         let letters = letters.trim().trim_start_matches(':');
-        let mut events = self.list(members)?.concat();
+        let mut events = self.list_with(members, query)?.concat();
+        ensure!(
+            letters.is_empty() || events.iter().all(|event| event.tracepoint.is_none()),
+            "{NO_MODIFIERS}"
+        );
         for event in events.iter_mut().filter(|_| !letters.is_empty()) {
             add_modifiers(&mut event.modifiers, letters)
                 .with_context(|| format!("bad group '{text}'"))?;
@@ -104,6 +129,45 @@ impl<'a> Parser<'a> {
             event.name.push_str(letters);
         }
         Ok(events)
+    }
+
+    fn is_event_with_modifiers(&self, name: &str, letters: &str) -> bool {
+        add_modifiers(&mut Modifiers::default(), letters.trim()).is_ok() && !letters.is_empty()
+            || self.named_event(&mut Event::default(), name.trim()).unwrap_or(true)
+    }
+
+    fn tracefs(&self) -> &Result<(Tracefs, Vec<String>)> {
+        self.tracefs.get_or_init(|| {
+            Tracefs::open()
+                .and_then(|tracefs| Ok((tracefs.names()?, tracefs)))
+                .map(|(names, tracefs)| (tracefs, names))
+        })
+    }
+
+    /// A glob gives one event for each match.
+    fn tracepoints(&self, text: &str, query: &Query) -> Result<Vec<Event>> {
+        ensure!(text.matches(':').count() == 1, "bad event '{text}': {NO_MODIFIERS}");
+        let (tracefs, all) = self
+            .tracefs()
+            .as_ref()
+            .map_err(|error| anyhow!("cannot look up {text}: {error}; use sudo"))?;
+        let matches = name_matcher(text)?;
+        let (of_ftrace, names): (Vec<_>, Vec<_>) =
+            all.iter().filter(|name| matches(name)).partition(|name| name.starts_with("ftrace:"));
+        ensure!(
+            !names.is_empty() || of_ftrace.is_empty(),
+            "{text} is one of ftrace's own records, which BPF programs cannot see"
+        );
+        ensure!(!names.is_empty(), "unknown event '{text}'{}", self.hint(text));
+        let event = |name: &String| {
+            let tracepoint = Some(Tracepoint::new(tracefs.format(name)?, query)?.into());
+            Ok(Event {
+                name: if name.eq_ignore_ascii_case(text) { text.into() } else { name.clone() },
+                tracepoint,
+                ..Event::default()
+            })
+        };
+        names.into_iter().map(event).collect()
     }
 
     fn event(&self, text: &str) -> Result<Event> {
@@ -127,7 +191,11 @@ impl<'a> Parser<'a> {
 
     fn hint(&self, name: &str) -> String {
         let generic = self.generic.iter().flat_map(Generic::names).map(String::from);
-        let hint = names::suggestion(name, generic.chain(self.pmus.iter().flat_map(Pmu::aliases)));
+        let mut hint =
+            names::suggestion(name, generic.chain(self.pmus.iter().flat_map(Pmu::aliases)));
+        if hint.is_empty() {
+            hint = names::suggestion(name, self.tracefs().iter().flat_map(|(_, names)| names));
+        }
         if hint.is_empty() { "; `agent list` shows the events of this host".into() } else { hint }
     }
 

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use serde::{Serialize, Serializer};
 
 use crate::analysis::annotate::{Histogram, PercentType, Row};
-use crate::analysis::{counters, functions};
-use crate::snapshot::{Position, Snapshot};
+use crate::analysis::{breakdowns, counters, functions};
+use crate::snapshot::{Datum, Position, Snapshot};
 
 pub fn write_line(out: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
     // The serializer writes a few bytes at a time, which is too slow through a trait object.
@@ -84,6 +84,53 @@ struct Function<'a> {
 }
 
 #[derive(Serialize)]
+struct Bucket {
+    min: i128,
+    max: i128,
+    count: u64,
+}
+
+#[derive(Serialize)]
+struct Breakdown<'a> {
+    cgroup: &'a str,
+    event: &'a str,
+    key: Pairs<'a, &'a Option<Datum>>,
+    names: Pairs<'a, &'a str>,
+    count: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    field: Option<&'a str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    buckets: Vec<Bucket>,
+}
+
+fn breakdown<'a>(snapshot: &'a Snapshot, row: &breakdowns::Breakdown<'a>) -> Breakdown<'a> {
+    let counter = &snapshot.counters[row.counter];
+    let values = counter.by.iter().map(String::as_str).zip(row.values);
+    let named = values.clone().filter(|(_, value)| !value.label.is_empty());
+    Breakdown {
+        cgroup: row.cgroup,
+        event: &counter.name,
+        key: Pairs(values.map(|(field, value)| (field, &value.datum)).collect()),
+        names: Pairs(named.map(|(field, value)| (field, value.label.as_str())).collect()),
+        count: row.count,
+        field: None,
+        buckets: Vec::new(),
+    }
+}
+
+fn histogram<'a>(snapshot: &'a Snapshot, row: &breakdowns::Breakdown<'a>) -> Breakdown<'a> {
+    let buckets = row
+        .buckets
+        .iter()
+        .map(|(bucket, count)| (agent_common::probe::bucket_range(*bucket), *count));
+    Breakdown {
+        field: Some(&snapshot.counters[row.counter].histogram),
+        buckets: buckets.map(|((min, max), count)| Bucket { min, max, count }).collect(),
+        ..breakdown(snapshot, row)
+    }
+}
+
+#[derive(Serialize)]
 struct NotMeasured<'a> {
     event: &'a str,
     reason: &'a str,
@@ -97,7 +144,8 @@ struct Report<'a, C, F> {
     duration_ns: u64,
     cgroups: C,
     functions: F,
-    breakdowns: [(); 0],
+    breakdowns: Vec<Breakdown<'a>>,
+    histograms: Vec<Breakdown<'a>>,
     branches: [(); 0],
     not_measured: Vec<NotMeasured<'a>>,
     lost: &'a BTreeMap<String, u64>,
@@ -120,7 +168,7 @@ pub fn report(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
             reason: sum.function.is_none().then_some(&object.why_unnamed),
         }
     });
-    let not_measured = counters::not_measured(snapshot);
+    let (not_measured, keyed) = (counters::not_measured(snapshot), breakdowns::all(snapshot));
     let report = Report {
         host: &snapshot.host,
         kernel: &snapshot.kernel,
@@ -128,7 +176,16 @@ pub fn report(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         duration_ns: snapshot.duration_ns,
         cgroups: Each(rows.iter().map(|row| cgroup(snapshot, row))),
         functions: Each(functions),
-        breakdowns: [],
+        breakdowns: keyed
+            .iter()
+            .filter(|row| !row.values.is_empty())
+            .map(|row| breakdown(snapshot, row))
+            .collect(),
+        histograms: keyed
+            .iter()
+            .filter(|row| !row.buckets.is_empty())
+            .map(|row| histogram(snapshot, row))
+            .collect(),
         branches: [],
         not_measured: not_measured
             .iter()

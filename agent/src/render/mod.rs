@@ -1,8 +1,10 @@
 //! Outputs. Each is a function of a snapshot.
 
 pub mod annotation;
+mod breakdowns;
 pub mod doctor;
 pub mod json;
+pub mod list;
 pub mod report;
 mod table;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::table::{self, count, file_name, shorten};
-use super::{DIM, HEADING, annotation};
+use super::{DIM, HEADING, annotation, breakdowns};
 use crate::analysis::counters::{self, Row};
 use crate::analysis::{annotate, functions, percent};
 use crate::names::printable;
@@ -17,6 +17,7 @@ const MOST_COLUMNS: usize = 8;
 pub fn write(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result<()> {
     writeln!(out, "{HEADING}Counters over {}{HEADING:#}", table::time(snapshot.duration_ns))?;
     write_counters(out, snapshot, top)?;
+    breakdowns::write(out, snapshot, top)?;
     write_functions(out, snapshot, top)?;
     write_hot_spots(out, snapshot)?;
     write_caveats(out, snapshot)
@@ -196,6 +197,17 @@ fn describe_loss(kind: &str) -> &str {
         "slices_map" => "time slices with their counts, as the slices map was full",
         "samples_map" => "samples, as the samples map was full",
         "notices_map" => "notices of cgroups and processes, as the notices map was full",
+        "counts_map" => "tracepoint events, as the counts map was full",
+        "breakdowns_map" => {
+            "events from breakdowns, but not from totals, as the breakdowns map was full"
+        }
+        "breakdown_rows" => {
+            "events from breakdowns, but not from totals, as a snapshot holds no more rows"
+        }
+        "missed_events" => {
+            "tracepoint events of any cgroup, which came while another BPF program was running"
+        }
+        "unreadable_strings" => "strings that were not in memory; a comparison with one is false",
         "unseen_switches" => {
             "context switches that the kernel did not report; the slices around them are inexact"
         }

@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 
-use super::{Cgroup, Count, Function, Object, Position, Sample, Snapshot, Source};
+use super::{Cgroup, Count, Function, Object, Position, Sample, Snapshot, Source, Tally};
+
+/// A field such as an address has no end of values, and memory has.
+const MOST_TALLIES: usize = 500_000;
 
 #[derive(Default)]
 pub struct Builder {
@@ -16,6 +19,8 @@ pub struct Builder {
     positions: HashMap<Position, u32>,
     /// By the sample with no hits and no period.
     samples: HashMap<Sample, u32>,
+    /// The count of each tally, by the tally with no count.
+    tallies: HashMap<Tally, u64>,
     hasher: RandomState,
 }
 
@@ -86,7 +91,18 @@ impl Builder {
         sum.period += sample.period;
     }
 
+    pub fn add_tally(&mut self, path: &str, tally: Tally) {
+        let (count, is_full) = (tally.count, self.tallies.len() >= MOST_TALLIES);
+        let key = Tally { cgroup: self.cgroup(path), count: 0, ..tally };
+        *match is_full && !self.tallies.contains_key(&key) {
+            true => self.snapshot.lost.entry("breakdown_rows".into()).or_default(),
+            false => self.tallies.entry(key).or_default(),
+        } += count;
+    }
+
     pub fn finish(mut self) -> Snapshot {
+        self.snapshot.tallies =
+            self.tallies.into_iter().map(|(tally, count)| Tally { count, ..tally }).collect();
         // Sorted samples compress better.
         self.snapshot.samples.sort_unstable();
         self.snapshot

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use prost::{Enumeration, Message};
+use prost::{Enumeration, Message, Oneof};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Snapshot {
@@ -42,6 +42,8 @@ pub struct Snapshot {
     pub lost: BTreeMap<String, u64>,
     #[prost(string, repeated, tag = "16")]
     pub notes: Vec<String>,
+    #[prost(message, repeated, tag = "17")]
+    pub tallies: Vec<Tally>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -51,6 +53,49 @@ pub struct Counter {
     /// Whether it counts nanoseconds.
     #[prost(bool, tag = "2")]
     pub is_clock: bool,
+    /// The fields of a tracepoint's breakdown, and that of its histogram.
+    #[prost(string, repeated, tag = "3")]
+    pub by: Vec<String>,
+    #[prost(string, tag = "4")]
+    pub histogram: String,
+}
+
+/// The events of a tracepoint that had the same values.
+#[derive(Clone, Eq, Hash, PartialEq, Message)]
+pub struct Tally {
+    #[prost(uint32, tag = "1")]
+    pub cgroup: u32,
+    #[prost(uint32, tag = "2")]
+    pub counter: u32,
+    /// One for each of the counter's `by`.
+    #[prost(message, repeated, tag = "3")]
+    pub values: Vec<Value>,
+    /// 0 holds the negative numbers, 1 holds zero, and `2 + k` those from 2^k to 2^(k+1) - 1.
+    #[prost(uint32, optional, tag = "4")]
+    pub bucket: Option<u32>,
+    #[prost(uint64, tag = "5")]
+    pub count: u64,
+}
+
+#[derive(Clone, Eq, Hash, Ord, PartialEq, PartialOrd, Message)]
+pub struct Value {
+    /// `None` for text that could not be read.
+    #[prost(oneof = "Datum", tags = "1, 2, 3")]
+    pub datum: Option<Datum>,
+    /// What people call the number, such as `openat` or `ENOENT`.
+    #[prost(string, tag = "4")]
+    pub label: String,
+}
+
+#[derive(Clone, Eq, Hash, Ord, PartialEq, PartialOrd, Oneof, serde::Serialize)]
+#[serde(untagged)]
+pub enum Datum {
+    #[prost(sint64, tag = "1")]
+    Signed(i64),
+    #[prost(uint64, tag = "2")]
+    Unsigned(u64),
+    #[prost(string, tag = "3")]
+    Text(String),
 }
 
 /// The quotient of two counters that were scheduled together.

@@ -1,5 +1,6 @@
 //! What the rest of the agent may assume of a snapshot, whoever wrote the file.
 
+use agent_common::probe::BUCKETS;
 use anyhow::{Result, ensure};
 
 use super::Snapshot;
@@ -35,6 +36,19 @@ impl Snapshot {
                 "a position is its own caller"
             );
         }
+        for tally in &self.tallies {
+            let counter = self
+                .counters
+                .get(tally.counter as usize)
+                .filter(|_| has(&self.cgroups, tally.cgroup));
+            let fits = counter.is_some_and(|counter| counter.by.len() == tally.values.len());
+            ensure!(
+                fits && tally.bucket.is_none_or(|bucket| bucket < BUCKETS),
+                "a breakdown does not fit its counter"
+            );
+        }
+        let events = self.tallies.iter().try_fold(0_u64, |sum, tally| sum.checked_add(tally.count));
+        ensure!(events.is_some(), "its breakdowns add up to more than 64 bits");
         let mut sums = Some((0_u64, 0_u64));
         for sample in &self.samples {
             let known = has(&self.events, sample.event)

@@ -5,6 +5,7 @@ use agent_common::settings::Offsets;
 use anyhow::{Context, Result, bail, ensure};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
+const X86: bool = cfg!(target_arch = "x86_64");
 
 // Kinds, from include/uapi/linux/btf.h.
 const STRUCT: u32 = 4;
@@ -153,6 +154,14 @@ fn look_up(btf: &Btf, cgroup_v1: bool) -> Result<Offsets> {
         task_stime: task.field("stime")?,
         task_on_cpu: task.field("on_cpu")?,
         task_signal: task.field("signal")?,
+        task_comm: task.field("comm")?,
+        task_compat: task.field("thread_info")?
+            + structure("thread_info")?.field(if X86 { "status" } else { "flags" })?,
+        registers_syscall: structure("pt_regs")?.field(if X86 {
+            "orig_ax"
+        } else {
+            "syscallno"
+        })?,
         signal_threads: structure("signal_struct")?.field("nr_threads")?,
         css_set_member: if cgroup_v1 {
             css_set.field("subsys")?

@@ -62,10 +62,16 @@ impl Loader {
         Ok(aya::maps::Map::from_map_data(MapData::from_fd(fd.try_clone()?)?)?)
     }
 
-    /// Loads one program with its own values of the object's constants.
+    /// Loads one program with its own values of the object's constants, and some maps of its own.
     ///
     /// `btf_id` is the type of the tracepoint for a `tp_btf` program, and otherwise 0.
-    pub fn load(&self, name: &str, constants: &[(&str, &[u8])], btf_id: u32) -> Result<Program> {
+    pub fn load(
+        &self,
+        name: &str,
+        constants: &[(&str, &[u8])],
+        own_maps: &[Map],
+        btf_id: u32,
+    ) -> Result<Program> {
         let mut object = self.object.clone();
         object.programs.retain(|other, _| other == name);
         object.patch_map_data(
@@ -74,7 +80,8 @@ impl Loader {
         let declared = std::mem::take(&mut object.maps);
         let (mut maps, mut frozen) = (Vec::new(), Vec::new());
         for (name, map) in &declared {
-            let fd = match self.maps.get(name) {
+            let own = own_maps.iter().find(|own| own.name == name).map(Map::as_fd);
+            let fd = match own.or(self.maps.get(name).map(OwnedFd::as_fd)) {
                 Some(fd) => fd.as_raw_fd(),
                 None => frozen.push_mut(Map::frozen(map.data())?).as_fd().as_raw_fd(),
             };
@@ -109,8 +116,8 @@ impl Loader {
         btf_id: u32,
         log: &mut [u8],
     ) -> io::Result<OwnedFd> {
-        let (functions, lines) =
-            (function.func_info.func_info_bytes(), function.line_info.line_info_bytes());
+        // Line information is left out: an empty `asm!` gives one instruction two lines, which is refused.
+        let functions = function.func_info.func_info_bytes();
         let mut attr = zeroed_attr();
         // SAFETY: the union is zeroed, which is valid for each member.
         let load = unsafe { &mut attr.__bindgen_anon_3 };
@@ -132,10 +139,7 @@ impl Loader {
         load.prog_btf_fd = self.btf.as_raw_fd() as u32;
         (load.func_info, load.func_info_cnt) =
             (functions.as_ptr() as u64, function.func_info.len() as u32);
-        (load.line_info, load.line_info_cnt) =
-            (lines.as_ptr() as u64, function.line_info.len() as u32);
         load.func_info_rec_size = function.func_info_rec_size as u32;
-        load.line_info_rec_size = function.line_info_rec_size as u32;
         if !log.is_empty() {
             (load.log_level, load.log_buf, load.log_size) =
                 (1, log.as_mut_ptr() as u64, log.len() as u32);
@@ -185,13 +189,11 @@ impl Program {
         unsafe { bpf::call(bpf_cmd::BPF_PROG_TEST_RUN, &mut attr) }.map(drop)
     }
 
-    pub fn id(&self) -> Result<u32> {
-        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd()))?;
-        Ok(info
-            .lines()
-            .find_map(|line| line.strip_prefix("prog_id:"))
-            .context("it has no id")?
-            .trim()
-            .parse()?)
+    /// A number from its `fdinfo`, if this kernel has it.
+    pub fn statistic(&self, name: &str) -> Option<u64> {
+        let info =
+            std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd())).ok()?;
+        info.lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.trim().parse().ok())
     }
 }

@@ -57,6 +57,10 @@ impl Map {
         Self::create(name, bpf_map_type::BPF_MAP_TYPE_HASH, [key_size, value_size, entries], 0)
     }
 
+    pub fn array(name: &'static str, value_size: usize, entries: usize) -> Result<Self> {
+        Self::create(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [4, value_size, entries], 0)
+    }
+
     pub fn perf_events(name: &'static str, entries: usize) -> Result<Self> {
         Self::create(name, bpf_map_type::BPF_MAP_TYPE_PERF_EVENT_ARRAY, [4, 4, entries], 0)
     }

@@ -6,12 +6,16 @@ mod command;
 mod counters;
 mod doctor;
 mod errors;
+mod filters;
 mod host;
+mod list;
 mod names;
 mod peers;
+mod pids;
 mod pmu;
 mod samples;
 mod snapshots;
+mod tracepoints;
 
 use agent_tests::rig::Feature;
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -87,6 +91,10 @@ fn main() {
         names::TESTS,
         annotate::TESTS,
         snapshots::TESTS,
+        list::TESTS,
+        tracepoints::TESTS,
+        filters::TESTS,
+        pids::TESTS,
         command::TESTS,
         errors::TESTS,
         doctor::TESTS,

@@ -104,8 +104,12 @@ fn short_runs_inside_a_container() {
     write_variant(&format!("{image}/app"), b"mine");
     let steps = format!("mount=overlay:{image}:{place} exec={place}/app times=40 spin=5");
     let report = agent::json(&format!("trace -- {} {steps}", workload::path()));
-    let in_app = report.hits(|row| row["object"] == format!("{place}/app"));
-    assert!(in_app > 50 && report.hits_in("mine") * 10 > in_app * 8, "{}", report.0["functions"]);
+    let missed = report.hits(|row| {
+        row["symbol"].is_null() && !row["reason"].as_str().unwrap().contains("stripped")
+    });
+    let named =
+        report.hits(|row| row["object"] == format!("{place}/app") && row["symbol"] == "mine");
+    assert!(named > 50 && missed * 20 < named, "{}", report.0["functions"]);
 }
 
 fn a_long_process_after_a_storm_that_overflows_the_records() {

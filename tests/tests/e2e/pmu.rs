@@ -88,8 +88,7 @@ fn assert_not_counted(report: &Report, path: &str, event: &str) {
 }
 
 fn the_halves_of_a_ratio_run_together_or_not_at_all() {
-    let outside = Cgroup::default();
-    let _other_user = Workload::start(&outside, "hold-counters=6 wait");
+    let _other_user = [(); 6].map(|()| agent_tests::perf_event::pinned_cycles());
     for scope in SCOPES {
         let (report, [once, ..]) =
             run_loops(5_000_000, &format!("-e cycles,faults,instructions --scope {scope}"));

@@ -1,5 +1,6 @@
 //! A workload with known true answers. Each argument is one step: `NAME` or `NAME=VALUE`.
 
+mod calls;
 mod code;
 mod system;
 
@@ -21,7 +22,9 @@ fn run(steps: &[String]) {
             // Says so, and waits for a line.
             "wait" => {
                 println!("waiting");
-                std::io::stdin().read_exact(&mut [0]).unwrap();
+                if std::io::stdin().read_exact(&mut [0]).is_err() {
+                    return;
+                }
             }
             "say" => println!("{value}"),
             "exit" => std::process::exit(number() as i32),
@@ -46,12 +49,23 @@ fn run(steps: &[String]) {
             "pin" => system::pin(number()),
             "hop" => (1..=number()).for_each(|hop| system::pin(hop % 2)),
 
+            // `COUNT:VALUE`: that many calls, each with that descriptor, path, size or signal.
+            "close" => calls::repeat(value, |fd| calls::close(fd.parse().unwrap())),
+            "open" => calls::repeat(value, |path| drop(std::fs::File::open(path))),
+            "read" => calls::repeat(value, |size| calls::read(size.parse().unwrap())),
+            "raise" => calls::repeat(value, |signal| calls::raise(signal.parse().unwrap())),
+            "name" => calls::rename(value),
+            "variety" => calls::variety(),
+            "count-closes" => calls::count_own_closes(number()),
+            "time-close" => calls::time_close(number() as i32),
+            "time-switch" => calls::time_switch(value),
+            "echo" => calls::echo(),
+            "cat" => print!("{}", std::fs::read_to_string(value).unwrap()),
+
             "join" => system::join(value.as_ref()),
             "visit" => system::visit_new_cgroups(value),
             "mount" => system::mount_privately(value),
-            "chroot" => std::os::unix::fs::chroot(value).unwrap(),
             "remove" => std::fs::remove_file(value).unwrap(),
-            "hold-counters" => system::hold_counters(number()),
 
             // These decide where the remaining steps run.
             "exec" => panic!("{}", Command::new(value).args(rest).exec()),
@@ -60,7 +74,11 @@ fn run(steps: &[String]) {
                     || Command::new(std::env::current_exe().unwrap()).args(rest).status().unwrap();
                 return (0..number()).for_each(|_| assert!(run().success()));
             }
+            "run" => (0..number()).for_each(|_| {
+                assert!(Command::new(std::env::current_exe().unwrap()).status().unwrap().success())
+            }),
             "fork" => system::continue_in_child(),
+            "enter" => system::enter_namespaces_of(number()),
             "pid-namespace" => system::enter_pid_namespace(),
             "thread" => return std::thread::scope(|scope| drop(scope.spawn(|| run(rest)))),
             "orphan-thread" => {

@@ -34,15 +34,17 @@ pub fn visit_new_cgroups(value: &str) {
 fn unshare(flags: UnshareFlags) {
     // SAFETY: the table of descriptors stays shared.
     unsafe { unshare_unsafe(flags) }.unwrap();
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+    if flags == UnshareFlags::NEWNS {
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+    }
 }
 
-/// `bind:FROM:TO`, `overlay:LAYER,...:TO` or `tmpfs::TO`, in a mount namespace of the process's own.
+/// `bind:FROM:TO`, `overlay:LAYER,...:TO` or `TYPE::TO`, in a mount namespace of the process's own.
 pub fn mount_privately(value: &str) {
     unshare(UnshareFlags::NEWNS);
     match value.split(':').collect::<Vec<_>>()[..] {
         ["bind", from, to] => mount_bind(from, to),
-        ["tmpfs", "", to] => mount("none", to, "tmpfs", MountFlags::empty(), None),
+        [kind, "", to] => mount("none", to, kind, MountFlags::empty(), None),
         ["overlay", from, to] => {
             // An overlay needs two layers, and one on another file system gives it its own inode numbers.
             let layers = CString::new(format!("lowerdir={}:/dev", from.replace(',', ":"))).unwrap();
@@ -72,22 +74,24 @@ pub fn continue_in_child() {
 }
 
 pub fn enter_pid_namespace() {
-    unshare(UnshareFlags::NEWPID | UnshareFlags::NEWNS);
+    unshare(UnshareFlags::NEWPID);
     continue_in_child();
+    unshare(UnshareFlags::NEWNS);
     mount("proc", "/proc", "proc", MountFlags::empty(), None).unwrap();
+}
+
+/// The pid namespace of a process, and the mount namespace that has its `/proc`.
+pub fn enter_namespaces_of(pid: u64) {
+    for namespace in
+        ["pid", "mnt"].map(|kind| fs::File::open(format!("/proc/{pid}/ns/{kind}")).unwrap())
+    {
+        rustix::thread::move_into_link_name_space(std::os::fd::AsFd::as_fd(&namespace), None)
+            .unwrap();
+    }
+    continue_in_child();
 }
 
 pub fn end_this_thread() {
     // SAFETY: nothing of this thread is in use by the other.
     unsafe { libc::syscall(libc::SYS_exit, 0) };
-}
-
-/// Pins that many events to the counters of CPU 0, as another user of perf might.
-pub fn hold_counters(count: u64) {
-    // The first version of `perf_event_attr`: a hardware event 0, cycles, with the `pinned` flag.
-    let attr: [u64; 8] = [64 << 32, 0, 0, 0, 0, 1 << 2, 0, 0];
-    // SAFETY: the attributes are as large as they say.
-    (0..count).for_each(|_| {
-        assert!(unsafe { libc::syscall(libc::SYS_perf_event_open, &attr, -1, 0, -1, 0) } >= 0)
-    });
 }

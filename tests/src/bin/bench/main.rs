@@ -1,0 +1,32 @@
+//! Measures the agent beside its peers. Each tool's answer is checked, so a wrong run cannot win.
+
+mod answer;
+mod overhead;
+mod peers;
+mod table;
+mod usage;
+
+use agent_tests::rig::Feature;
+
+fn main() {
+    assert!(
+        Feature::Root.is_present() && Feature::Tools.is_present(),
+        "run it with `cargo xtask bench`"
+    );
+    // perf and bpftrace need tracefs, and would mount it on the host.
+    peers::mount_tracefs_privately();
+    let filter = std::env::args().nth(1).unwrap_or_default();
+    let benchmarks: [(&str, fn()); 9] = [
+        ("switch", overhead::switch),
+        ("throughput", overhead::throughput),
+        ("tracepoint", overhead::tracepoint),
+        ("hardware", overhead::hardware),
+        ("redis", answer::redis),
+        ("rustc", answer::rustc),
+        ("start", answer::start),
+        ("glob", answer::glob),
+        ("list", answer::list),
+    ];
+    println!("Each figure is a median, with the lowest and the highest in brackets.");
+    benchmarks.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, run)| run());
+}
