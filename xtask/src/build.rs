@@ -7,7 +7,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::tools;
 
-#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Architecture {
     Amd64,
     Arm64,

@@ -1,10 +1,9 @@
 //! Runs the end-to-end tests in QEMU, under software emulation.
 
-use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::build::{Architecture, Programs};
@@ -21,26 +20,38 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Returns whether the tests passed.
+    /// Installs QEMU and fetches the kernel.
+    pub fn prepare(&self, sh: &Shell) -> Result<()> {
+        tools::apt(
+            sh,
+            &[
+                if self.architecture == Architecture::Arm64 {
+                    "qemu-system-arm"
+                } else {
+                    "qemu-system-x86"
+                },
+                "cpio",
+            ],
+        )?;
+        kernels::fetch(sh, self.kernel, self.architecture).map(drop)
+    }
+
+    /// Returns whether the tests passed, and what the guest printed.
     pub fn run(
         &self,
         sh: &Shell,
         programs: &Programs,
         offers: &str,
         arguments: &[&str],
-    ) -> Result<bool> {
-        let (package, machine, console) = match self.architecture {
-            Architecture::Amd64 => {
-                ("qemu-system-x86", "qemu-system-x86_64 -machine q35 -cpu Nehalem", "ttyS0")
-            }
+    ) -> Result<(bool, String)> {
+        let (machine, console) = match self.architecture {
+            Architecture::Amd64 => ("qemu-system-x86_64 -machine q35 -cpu Nehalem", "ttyS0"),
             // Counting instructions gives it an exact PMU, and a clock of 4 ns and 4 cycles for each.
             Architecture::Arm64 => (
-                "qemu-system-arm",
                 "qemu-system-aarch64 -machine virt -cpu cortex-a57 -icount shift=2,sleep=off",
                 "ttyAMA0",
             ),
         };
-        tools::apt(sh, &[package, "cpio"])?;
         let kernel = kernels::fetch(sh, self.kernel, self.architecture)?;
         let work = sh.create_temp_dir()?;
         let initrd = work.path().join("initrd");
@@ -56,7 +67,7 @@ impl Guest {
         let line = format!(
             "console={console} loglevel=1 panic=-1 cryptomgr.notests mitigations=off agent_test_guest {settings}"
         );
-        let mut qemu = Command::new("timeout")
+        let qemu = Command::new("timeout")
             .args(["--foreground", TIME_LIMIT])
             .args(machine.split(' '))
             .args("-m 2G -nodefaults -nic none -display none -no-reboot -serial stdio".split(' '))
@@ -65,15 +76,10 @@ impl Guest {
             .args(["-smp", &self.cpus.to_string(), "-append", &line, "-kernel"])
             .args([kernel.join("vmlinuz"), "-initrd".into(), initrd])
             .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let mut passed = false;
-        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
-            let line = line?;
-            println!("{}", String::from_utf8_lossy(line.trim_ascii_end()));
-            passed |= line.trim_ascii() == b"guest: passed";
-        }
-        Ok(qemu.wait()?.success() && passed)
+            .stderr(Stdio::inherit())
+            .output()?;
+        let console = String::from_utf8_lossy(&qemu.stdout).replace('\r', "");
+        Ok((qemu.status.success() && console.lines().any(|line| line == "guest: passed"), console))
     }
 
     /// The guest's whole file system, as a cpio archive.

@@ -74,7 +74,8 @@ fn demo(sh: &Shell) -> Result<()> {
 
 fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "cargo clippy --quiet --workspace --all-targets --locked -- -Dwarnings").run()?;
+    cmd!(sh, "cargo clippy --quiet --workspace --all-targets --locked --keep-going -- -Dwarnings")
+        .run()?;
     bpf::lint(sh)
 }
 

@@ -1,12 +1,12 @@
 //! The machines on which the end-to-end tests run, and what each must offer them.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::sync::Mutex;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::build::Architecture::{self, Amd64, Arm64};
+use crate::build::Programs;
 use crate::guest::Guest;
 use crate::{build, tools};
 
@@ -48,12 +48,18 @@ const fn rig(
     }
 }
 
+/// The longest come first.
 const GUESTS: &[Rig] = &[
+    rig("6.1-arm64", ("6.1", Arm64, "v2", 1), "V2,Pmu,ExactPmu,Kcore", ALL),
     rig("5.10-v1", ("5.10", Amd64, "v1", 2), "V1,OtherV1,TwoCpus,NoPmu,Kcore", ALL),
     rig("6.1-hybrid", ("6.1", Amd64, "hybrid", 2), "V2,OtherV1,TwoCpus,NoPmu,Kcore", ALL),
     rig("6.12-v2", ("6.12", Amd64, "v2", 2), "V2,TwoCpus,NoPmu,Kcore", ALL),
-    rig("6.1-arm64", ("6.1", Arm64, "v2", 1), "V2,Pmu,ExactPmu,Kcore", ALL),
-    rig("6.12-arm64", ("6.12", Arm64, "v2", 1), "V2,Pmu,ExactPmu", &["pmu::", "doctor::"]),
+    rig(
+        "6.12-arm64",
+        ("6.12", Arm64, "v2", 1),
+        "V2,Pmu,ExactPmu",
+        &["pmu::", "doctor::it_finds", "glob_over"],
+    ),
     rig("5.10-v2", ("5.10", Amd64, "v2", 2), "V2", LAYOUT),
     rig("6.1-v1", ("6.1", Amd64, "v1", 2), "V1,OtherV1", LAYOUT),
     rig("6.12-v1", ("6.12", Amd64, "v1", 2), "V1,OtherV1", LAYOUT),
@@ -89,29 +95,63 @@ pub fn run(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<Vec<&'st
             tools::as_root(sh, &variables, e2e).args(filter).quiet().run().err().map(|_| "host"),
         );
     }
-    let mut built = HashMap::from([(Architecture::HOST, host)]);
-    for Rig { name, guest, offers, tests } in GUESTS.iter().filter(|rig| is_chosen(rig.name)) {
+    let mut jobs = Vec::new();
+    for rig in GUESTS.iter().filter(|rig| is_chosen(rig.name)) {
         // A rig that is named runs whatever the filter asks for.
-        let by_default = |test: &str| {
-            tests.iter().any(|part| test.contains(part)) || (filter.is_some() && !only.is_empty())
+        let is_its = |test: &str| {
+            rig.tests.iter().any(|part| test.contains(part))
+                || (filter.is_some() && !only.is_empty())
         };
-        let (chosen, skipped): (Vec<_>, Vec<_>) =
-            all.iter().partition(|test| test.contains(filter.unwrap_or("")) && by_default(test));
-        if chosen.is_empty() {
-            continue;
-        }
-        let programs = match built.entry(guest.architecture) {
-            Entry::Occupied(programs) => programs.into_mut(),
-            Entry::Vacant(place) => place.insert(build::programs(sh, guest.architecture)?),
-        };
-        let arguments: Vec<_> = ["--exact"]
-            .into_iter()
-            .chain(skipped.into_iter().flat_map(|test: &str| ["--skip", test]))
+        let skipped: Vec<_> = all
+            .iter()
+            .filter(|test| !(test.contains(filter.unwrap_or("")) && is_its(test)))
             .collect();
-        println!("rig {name}");
-        if !guest.run(sh, programs, &format!("Root,Guest,{offers}"), &arguments)? {
-            failed.push(name);
+        if skipped.len() < all.len() {
+            rig.guest.prepare(sh)?;
+            jobs.push((
+                rig,
+                ["--exact"]
+                    .into_iter()
+                    .chain(skipped.into_iter().flat_map(|test| ["--skip", test]))
+                    .collect(),
+            ));
         }
     }
+    let has_arm64 = jobs.iter().any(|(rig, _)| rig.guest.architecture == Arm64);
+    let arm64 = has_arm64.then(|| build::programs(sh, Arm64)).transpose()?;
+    failed.extend(run_guests(jobs, |architecture| {
+        arm64.as_ref().filter(|_| architecture == Arm64).unwrap_or(&host)
+    })?);
     Ok(failed)
+}
+
+/// Runs one guest on each of the host's CPUs, with the arguments of its tests.
+fn run_guests<'a>(
+    jobs: Vec<(&Rig, Vec<&str>)>,
+    programs: impl Fn(Architecture) -> &'a Programs + Sync,
+) -> Result<Vec<&'static str>> {
+    let jobs = Mutex::new(jobs.into_iter());
+    let work = || {
+        let (sh, mut failed) = (Shell::new()?, Vec::new());
+        for (Rig { name, guest, offers, .. }, arguments) in
+            std::iter::from_fn(|| jobs.lock().ok()?.next())
+        {
+            let (passed, console) = guest.run(
+                &sh,
+                programs(guest.architecture),
+                &format!("Root,Guest,{offers}"),
+                &arguments,
+            )?;
+            println!("rig {name}\n{console}");
+            failed.extend((!passed).then_some(*name));
+        }
+        anyhow::Ok(failed)
+    };
+    std::thread::scope(|scope| {
+        let workers: Vec<_> =
+            (0..std::thread::available_parallelism()?.get()).map(|_| scope.spawn(work)).collect();
+        let results =
+            workers.into_iter().map(|worker| worker.join().expect("a worker has panicked"));
+        Ok(results.collect::<Result<Vec<_>>>()?.concat())
+    })
 }

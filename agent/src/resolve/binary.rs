@@ -6,26 +6,22 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use object::{Object as _, ObjectSegment};
+use object::Object as _;
 
 use super::code::Code;
 use super::contents::{Contents, Parts};
 use super::linkage::{self, Linkage, Slot};
 use super::root::Root;
+use super::segments::{FileOffset, Segments};
 use super::symbols::{Symbol, Symbols};
 use super::{debug, lines};
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Architecture, Object};
 
-/// An offset in a file, as opposed to an address in the file's own terms.
-#[derive(Clone, Copy)]
-pub struct FileOffset(pub u64);
-
 struct Parsed {
     object: Object,
-    /// The file offsets of each loaded segment, and its address.
-    segments: Vec<(Range<u64>, u64)>,
+    segments: Segments,
     plt: Vec<Range<u64>>,
     symbols: Symbols,
     /// The file that has the DWARF.
@@ -60,12 +56,8 @@ impl Binary {
             object::Architecture::Aarch64 => Architecture::Arm64,
             _ => Architecture::Other,
         };
-        let segments = elf.segments().map(|segment| {
-            let (offset, size) = segment.file_range();
-            (offset..offset.saturating_add(size), segment.address())
-        });
         let (segments, plt, build_id) =
-            (segments.collect(), linkage::plt_sections(&elf), debug::build_id(&elf));
+            (Segments::new(&elf), linkage::plt_sections(&elf), debug::build_id(&elf));
         let debug = match lines::has_dwarf(&elf) {
             true => Some(self.contents.clone()),
             false => debug::separate(&elf, &self.path, &self.root),
@@ -93,10 +85,8 @@ impl Binary {
         self.parsed.get_or_init(|| self.parse()).as_ref()
     }
 
-    pub fn address(&self, FileOffset(offset): FileOffset) -> Option<u64> {
-        let (offsets, address) =
-            self.parsed()?.segments.iter().find(|(offsets, _)| offsets.contains(&offset))?;
-        address.checked_add(offset - offsets.start)
+    pub fn address(&self, offset: FileOffset) -> Option<u64> {
+        self.parsed()?.segments.address(offset)
     }
 
     fn linkage(&self) -> Option<&Linkage> {
@@ -141,15 +131,9 @@ impl Code for Binary {
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), &'static str> {
-        let mut segments = self.parsed().into_iter().flat_map(|parsed| &parsed.segments);
-        let offset = segments.find_map(|(offsets, start)| {
-            offsets
-                .start
-                .checked_add(address.checked_sub(*start)?)
-                .filter(|offset| offsets.contains(offset))
-        });
+        let offset = self.parsed().and_then(|parsed| parsed.segments.offset(address));
         offset
-            .and_then(|offset| self.contents.read(offset, bytes))
+            .and_then(|FileOffset(offset)| self.contents.read(offset, bytes))
             .ok_or("the file could not be read")
     }
 

@@ -5,10 +5,11 @@ use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use object::{Object as _, ObjectSegment, ReadCache};
+use object::ReadCache;
 
 use super::code::Code;
 use super::demangle::demangle;
+use super::segments::{FileOffset, Segments};
 use super::symbols::Symbol;
 use crate::snapshot::{Architecture, Object};
 
@@ -33,22 +34,12 @@ pub struct Kernel {
     names: Vec<u8>,
     /// Each name with its lowest address. The first is the kernel itself.
     modules: Vec<(String, u64)>,
-    /// With the addresses of each of its segments, and the segment's offset.
-    kcore: Option<(File, Vec<(Range<u64>, u64)>)>,
+    kcore: Option<(File, Segments)>,
 }
 
-fn open_kcore() -> Option<(File, Vec<(Range<u64>, u64)>)> {
+fn open_kcore() -> Option<(File, Segments)> {
     let parts = ReadCache::new(File::open("/proc/kcore").ok()?);
-    let segments = object::File::parse(&parts)
-        .ok()?
-        .segments()
-        .map(|segment| {
-            (
-                segment.address()..segment.address().saturating_add(segment.size()),
-                segment.file_range().0,
-            )
-        })
-        .collect();
+    let segments = Segments::new(&object::File::parse(&parts).ok()?);
     Some((parts.into_inner(), segments))
 }
 
@@ -163,10 +154,9 @@ impl Code for Kernel {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), &'static str> {
         let (kcore, segments) =
             self.kcore.as_ref().ok_or("/proc/kcore is missing or cannot be read")?;
-        let segment = segments.iter().find(|(addresses, _)| addresses.contains(&address));
-        let read = segment.and_then(|(addresses, offset)| {
-            kcore.read_exact_at(bytes, offset + (address - addresses.start)).ok()
-        });
+        let read = segments
+            .offset(address)
+            .and_then(|FileOffset(offset)| kcore.read_exact_at(bytes, offset).ok());
         read.ok_or("/proc/kcore does not have it")
     }
 }

@@ -14,6 +14,7 @@ mod linkage;
 mod process;
 pub mod records;
 mod root;
+mod segments;
 mod spaces;
 mod symbols;
 
@@ -26,10 +27,10 @@ use std::thread::JoinHandle;
 
 use agent_common::samples::{SampleKey, SampleSum, is_kernel};
 
-use self::binary::FileOffset;
 use self::code::{Code, Place, Sampled};
 use self::files::{Binding, Files, Processes};
 use self::records::{Change, FileId, RecordSource};
+use self::segments::FileOffset;
 use self::spaces::Spaces;
 use crate::names;
 use crate::snapshot::builder::Builder;

@@ -164,7 +164,9 @@ fn a_deleted_or_replaced_program() {
     {
         write_variant(&app, b"gone");
         let replace = || {
-            (!fs::exists(&app).unwrap()).then(|| write_variant(&app, b"next")).unwrap_or_default()
+            if !fs::exists(&app).unwrap() {
+                write_variant(&app, b"next");
+            }
         };
         let report = trace_the_rest(&format!("{steps} spin=200"), replace);
         report.assert_hot("gone");

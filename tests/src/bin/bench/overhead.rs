@@ -59,7 +59,7 @@ pub fn switch() {
         "A context switch between cgroups, with four software counters",
         ["ns"],
         7,
-        Compare::Added,
+        Compare::LeastAdded,
         &[
             ("untraced", &|| alone(1)),
             ("perf stat --for-each-cgroup, 100 cgroups", &|| {
@@ -75,7 +75,7 @@ pub fn switch() {
         "A context switch within one cgroup",
         ["ns"],
         11,
-        Compare::Added,
+        Compare::LeastAdded,
         &[
             ("untraced", &|| alone(0)),
             ("an empty BPF program", &|| empty(0)),
@@ -93,7 +93,7 @@ pub fn hardware() {
         "A context switch between cgroups, with cycles and instructions",
         ["ns"],
         7,
-        Compare::Added,
+        Compare::LeastAdded,
         &[
             ("untraced", &|| [timed(&two.1[0], &format!("time-switch={}", two.1[1])).0]),
             ("perf stat --for-each-cgroup", &|| switch_under_perf(&two.1, 1, events)),
@@ -156,7 +156,7 @@ pub fn tracepoint() {
         "A system call that a filter accepts and a cgroup counts",
         ["ns"],
         9,
-        Compare::Added,
+        Compare::LeastAdded,
         &[
             ("untraced", &|| [close().0]),
             ("an empty BPF program", &|| {

@@ -72,9 +72,8 @@ pub fn empty_on_tracepoint(name: &str) -> OwnedFd {
     const PERF_EVENT_IOC_SET_BPF: u64 = 0x4004_2408;
     let (event, program) = (agent_tests::perf_event::tracepoint(name, -1, 0), empty_program(5));
     // SAFETY: the argument is not a pointer.
-    assert_eq!(
-        unsafe { libc::ioctl(event.as_raw_fd(), PERF_EVENT_IOC_SET_BPF, program.as_raw_fd()) },
-        0
-    );
+    let result =
+        unsafe { libc::ioctl(event.as_raw_fd(), PERF_EVENT_IOC_SET_BPF, program.as_raw_fd()) };
+    assert_eq!(result, 0);
     event.into()
 }

@@ -10,10 +10,22 @@ pub enum Compare {
     Ratio,
     /// The first is the workload alone, and the second a peer: what each adds, and its ratio.
     Added,
+    /// The same by each row's lowest figure, for costs that are smaller than a neighbour's noise.
+    LeastAdded,
 }
 
 fn median(sorted: &[f64]) -> f64 {
     (sorted[sorted.len() / 2] + sorted[(sorted.len() - 1) / 2]) / 2.0
+}
+
+fn added(figure: &dyn Fn(usize) -> f64, row: usize) -> String {
+    let added = |row| figure(row) - figure(0);
+    format!(
+        "{:+.0} ({:+.1}%), {:.2} of the second's",
+        added(row),
+        100.0 * added(row) / figure(0),
+        added(row) / added(1)
+    )
 }
 
 pub fn race<const N: usize>(
@@ -37,13 +49,9 @@ pub fn race<const N: usize>(
             let comparison = match compare {
                 _ if row == 0 => String::new(),
                 Compare::Ratio => format!("{:.3} of the first", middle(row) / middle(0)),
-                Compare::Added => {
-                    let added = middle(row) - middle(0);
-                    format!(
-                        "{added:+.0} ({:+.1}%), {:.2} of the second's",
-                        100.0 * added / middle(0),
-                        added / (middle(1) - middle(0))
-                    )
+                Compare::Added => added(&middle, row),
+                Compare::LeastAdded => {
+                    format!("lowest {}", added(&|row| results[row][column][0], row))
                 }
             };
             let spread =

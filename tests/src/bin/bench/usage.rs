@@ -37,7 +37,6 @@ impl Usage {
     pub fn then(self, command: &mut Command) -> Self {
         let mut output = tempfile::tempfile().unwrap();
         let start = Instant::now();
-        #[expect(clippy::zombie_processes, reason = "`wait4` reaps it, and tells what it used")]
         let pid =
             command.stdout(output.try_clone().unwrap()).stderr(Stdio::null()).spawn().unwrap().id();
         let maps = std::thread::spawn(move || {

@@ -68,9 +68,10 @@ pub fn in_libc() {
 
 pub fn in_vdso() {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is a valid place. A coarse clock needs no system call on any machine.
-    (0..5000)
-        .for_each(|_| _ = unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) });
+    for _ in 0..5000 {
+        // SAFETY: `time` is a valid place. A coarse clock needs no system call on any machine.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    }
 }
 
 pub fn in_kernel() {
