@@ -2,6 +2,7 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+pub mod branches;
 pub mod counters;
 pub mod limits;
 pub mod notice;
@@ -51,6 +52,7 @@ pub enum Loss {
     Counts,
     Breakdowns,
     UnreadableStrings,
+    Branches,
 }
 
 const _: () = assert!(size_of::<Owner>() == 16 && size_of::<Control>() == 128);

@@ -3,7 +3,7 @@
 /// Perf counters read at a context switch, in each scope, with the clocks that time their groups.
 pub const COLUMNS: usize = 64;
 
-/// Events sampled at once. Each has an entry point of its own, as Linux 5.10 has no BPF cookies.
+/// Events sampled at once.
 pub const SAMPLED_EVENTS: usize = 8;
 
 /// Levels of the hierarchy in which a selected cgroup can be. Its descendants can be at any depth.
@@ -28,4 +28,10 @@ pub const FILTERED_TEXT: usize = 4096;
 pub const BY_FIELDS: usize = 4;
 
 /// Bytes of a string that a breakdown keeps, with the final NUL.
-pub const KEY_TEXT: u32 = 256;
+pub const KEY_TEXT: u32 = 224;
+
+/// Bytes of a hash map's key in Linux 5.10. Two strings and two other fields fit.
+pub const KEY: usize = 512;
+
+/// Entries of a branch stack. Arm's BRBE has the most.
+pub const BRANCH_DEPTH: usize = 64;

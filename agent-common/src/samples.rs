@@ -4,16 +4,23 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Owner;
 
+/// The cgroup, address space and event of a sample.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct SampleKey {
+pub struct Origin {
     pub owner: Owner,
-    pub address: u64,
     /// Differs for each process that had this pid and for each program that it ran.
     pub image: u64,
     /// In the agent's pid namespace. 0 for a kernel address, or a process that has no pid there.
     pub pid: u32,
     pub event: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct SampleKey {
+    pub origin: Origin,
+    pub address: u64,
 }
 
 /// Times are `CLOCK_MONOTONIC`, as in the mapping records that give the address its meaning.
@@ -24,6 +31,8 @@ pub struct SampleSum {
     pub period: u64,
     pub first: u64,
     pub last: u64,
+    /// That of the last sample, where branches are probed.
+    pub thread: u64,
 }
 
 /// Entries of the table that remembers which processes user space has been told of.
@@ -35,4 +44,4 @@ pub const fn is_kernel(address: u64) -> bool {
     (address as i64) < 0
 }
 
-const _: () = assert!(size_of::<SampleKey>() == 40 && size_of::<SampleSum>() == 32);
+const _: () = assert!(size_of::<SampleKey>() == 40 && size_of::<SampleSum>() == 40);

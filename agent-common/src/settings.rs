@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 pub struct Offsets {
     pub task_cgroups: u32,
     pub task_tgid: u32,
+    pub task_pid: u32,
     pub task_group_leader: u32,
     pub task_start_time: u32,
     pub task_exec_id: u32,
@@ -67,6 +68,17 @@ pub struct Settings {
     pub agent_pid: u32,
     /// The bytes that follow a breakdown's key.
     pub key_values: u32,
+    pub sampler: Sampler,
+}
+
+/// The program of each sampled event is loaded with its own, as Linux 5.10 has no BPF cookies.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Sampler {
+    pub event: u32,
+    /// From [`crate::branches::rule`].
+    pub branch_rules: u32,
+    pub notes_thread: u32,
 }
 
 /// What the map of pids means.
@@ -76,4 +88,4 @@ pub mod pid_rule {
     pub const EXCEPT: u32 = 2;
 }
 
-const _: () = assert!(size_of::<Settings>() == 41 * 4);
+const _: () = assert!(size_of::<Settings>() == 45 * 4);

@@ -68,6 +68,15 @@ impl Task {
         on_cpu != 0
     }
 
+    /// In the agent's pid namespace.
+    #[inline(always)]
+    pub fn thread_id(self) -> u32 {
+        match setting!(pid_namespace) {
+            0 => field!(Probed, self.0, task_pid),
+            _ => pid_in_namespace(field!(Probed, self.0, task_thread_pid)),
+        }
+    }
+
     #[inline(always)]
     pub fn comm(self) -> u64 {
         self.0 + u64::from(setting!(offsets.task_comm))

@@ -6,6 +6,7 @@
 #![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "`core` has no atomic addition on this target")]
 
+mod branches;
 mod cgroups;
 mod kernel;
 mod maps;
@@ -75,17 +76,23 @@ programs! {
         0
     }
 
-    "perf_event" fn sample_0(sample: bpf_perf_event_data) { samples::record(sample, 0) }
-    "perf_event" fn sample_1(sample: bpf_perf_event_data) { samples::record(sample, 1) }
-    "perf_event" fn sample_2(sample: bpf_perf_event_data) { samples::record(sample, 2) }
-    "perf_event" fn sample_3(sample: bpf_perf_event_data) { samples::record(sample, 3) }
-    "perf_event" fn sample_4(sample: bpf_perf_event_data) { samples::record(sample, 4) }
-    "perf_event" fn sample_5(sample: bpf_perf_event_data) { samples::record(sample, 5) }
-    "perf_event" fn sample_6(sample: bpf_perf_event_data) { samples::record(sample, 6) }
-    "perf_event" fn sample_7(sample: bpf_perf_event_data) { samples::record(sample, 7) }
-}
+    /// 0 tells the kernel to write no record of its own.
+    "perf_event" fn sample(sample: bpf_perf_event_data) {
+        samples::record(sample);
+        0
+    }
 
-const _: () = assert!(agent_common::limits::SAMPLED_EVENTS == 8);
+    /// With any other result, some kernels would not count the hit against the event's budget.
+    "perf_event" fn branch_probe(hit: bpf_perf_event_data) {
+        branches::probe_hit(hit);
+        1
+    }
+
+    /// Never attached: folds a recorded stack that user space has put in the place of CPU 0's.
+    "raw_tp" fn replay_stack(args: [u64; 1]) {
+        branches::fold_stack(args[0] as u32)
+    }
+}
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "license")]

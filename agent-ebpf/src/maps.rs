@@ -6,6 +6,7 @@
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use core::mem::MaybeUninit;
 
+use agent_common::branches::{BranchKey, BranchSum, Stack};
 use agent_common::counters::{CpuState, Slot};
 use agent_common::notice::{Notice, kind};
 use agent_common::probe::{Key, Scratch, Transitions};
@@ -72,6 +73,12 @@ pub static SAMPLES_0: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(
 pub static SAMPLES_1: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static ANNOUNCED: Array<u64> = Array::with_max_entries(samples::ANNOUNCED, 0);
+#[map]
+pub static STACKS: Array<Stack> = Array::with_max_entries(1, 0);
+#[map]
+pub static BRANCHES_0: HashMap<BranchKey, BranchSum> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static BRANCHES_1: HashMap<BranchKey, BranchSum> = HashMap::with_max_entries(1, 0);
 /// The pids of the pid rule, each with a time by which its process had started.
 #[map]
 pub static PIDS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);

@@ -2,24 +2,51 @@
 
 use agent_common::counters::role;
 use agent_common::notice::kind;
-use agent_common::samples::{self, SampleKey, SampleSum};
+use agent_common::samples::{self, Origin, SampleKey, SampleSum};
 use agent_common::{Loss, Owner};
 use aya_ebpf::bindings::bpf_perf_event_data;
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 
 use crate::kernel::Task;
-use crate::maps::{self, ANNOUNCED, SAMPLES_0, SAMPLES_1};
-use crate::{cgroups, slices};
+use crate::maps::{self, ANNOUNCED, SAMPLES_0, SAMPLES_1, setting};
+use crate::{branches, cgroups, slices};
 
-/// Returns 0, which tells the kernel to write no record of its own.
 #[inline(always)]
-pub fn record(sample: &bpf_perf_event_data, event: u32) -> u32 {
+pub fn instruction(sample: &bpf_perf_event_data) -> u64 {
     #[cfg(bpf_target_arch = "x86_64")]
-    let address = sample.regs.rip;
+    return sample.regs.rip;
     #[cfg(bpf_target_arch = "aarch64")]
-    let address = sample.regs.pc;
-    add(event, address, sample.sample_period);
-    0
+    return sample.regs.pc;
+}
+
+#[inline(always)]
+pub fn record(sample: &bpf_perf_event_data) {
+    let (event, rules) = (setting!(sampler.event), setting!(sampler.branch_rules));
+    add(event, instruction(sample), sample.sample_period);
+    if rules != 0 {
+        branches::record(sample, event, rules);
+    }
+}
+
+/// `None` for a task that is not selected. Only an address `in_process` needs the process.
+#[inline(always)]
+pub fn origin(task: Task, event: u32, in_process: bool) -> Option<Origin> {
+    // The slice's owner will not do: a sample can interrupt the program that is changing it.
+    if matches!(slices::role_of(task), role::IDLE | role::EXCLUDED) {
+        return None;
+    }
+    let cgroup = task.cgroup();
+    let subtree = cgroups::subtree(cgroup.0);
+    if subtree == 0 {
+        return None;
+    }
+    let mut origin =
+        Origin { owner: Owner { cgroup: cgroup.id(), subtree }, image: 0, pid: 0, event };
+    if in_process {
+        (origin.pid, origin.image) = (task.pid(), task.image());
+        announce(origin.pid, origin.image);
+    }
+    Some(origin)
 }
 
 #[inline(never)]
@@ -29,29 +56,19 @@ pub fn add(event: u32, address: u64, period: u64) {
     overflows[0] += 1;
     overflows[1] += period;
 
-    // The slice's owner will not do: a sample can interrupt the program that is changing it.
     let task = Task::current();
-    if matches!(slices::role_of(task), role::IDLE | role::EXCLUDED) {
-        return;
-    }
-    let cgroup = task.cgroup();
-    let subtree = cgroups::subtree(cgroup.0);
-    if subtree == 0 {
-        return;
-    }
-    let owner = Owner { cgroup: cgroup.id(), subtree };
-    let mut key = SampleKey { owner, address, image: 0, pid: 0, event };
-    if !samples::is_kernel(address) {
-        (key.pid, key.image) = (task.pid(), task.image());
-        announce(key.pid, key.image);
-    }
+    let Some(origin) = origin(task, event, !samples::is_kernel(address)) else { return };
+    let thread = if setting!(sampler.notes_thread) == 0 { 0 } else { task.thread_id().into() };
     // SAFETY: the helper has no preconditions.
     let now = unsafe { bpf_ktime_get_ns() };
-    let empty = SampleSum { hits: 0, period: 0, first: now, last: now };
+    let (key, empty) = (
+        SampleKey { origin, address },
+        SampleSum { hits: 0, period: 0, first: now, last: now, thread },
+    );
     maps::update(state, [&SAMPLES_0, &SAMPLES_1], &key, &empty, Loss::Samples, |sum| {
         maps::add(&mut sum.hits, 1);
         maps::add(&mut sum.period, period);
-        sum.last = now;
+        (sum.last, sum.thread) = (now, thread);
     });
 }
 

@@ -11,13 +11,14 @@ use crate::cgroup::selection::{Selection, Subtree};
 use crate::collect::Collector;
 use crate::collect::events::KernelTrial;
 use crate::collect::plan::{Plan, Request, Scope, Trial};
+use crate::event::branches::Filter;
 use crate::event::pmu::Pmu;
 use crate::event::syntax::Parser;
 use crate::event::tracefs::Tracefs;
 use crate::event::{Event, Rate};
 use crate::resolve::Kernel;
-use crate::sys::btf;
-use crate::sys::perf::{Attr, PerfEvent, Target, abi};
+use crate::sys::perf::{Attr, PerfEvent, Target};
+use crate::sys::{breakpoint, btf};
 
 #[derive(Clone, Copy, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -96,13 +97,13 @@ pub fn examine(pmus: &[Pmu], privileged: bool) -> Vec<Check> {
         (
             "branch-records",
             host.branch_records(),
-            "the hardware's record of taken branches",
+            "-b and -j; --probe-branches still measures how often hot branches are taken",
             "use Intel LBR, AMD BRS or LbrExtV2, or Arm BRBE; hypervisors seldom pass them on",
         ),
         (
             "breakpoints",
             host.breakpoints(),
-            "hardware breakpoints",
+            "--probe-branches",
             "use a hypervisor that offers debug registers",
         ),
         (
@@ -165,6 +166,8 @@ impl Host<'_> {
             sampled_by_default: false,
             rate: Rate::Frequency(1),
             pids: Default::default(),
+            branches: None,
+            probes_branches: false,
             scope: None,
             map_entries: None,
         };
@@ -228,23 +231,28 @@ impl Host<'_> {
 
     /// Any user may count their own thread's user code, unless the distribution forbids it.
     fn on_this_thread(&self, attr: Attr, works: impl FnOnce(PerfEvent) -> String) -> Finding {
-        match PerfEvent::open(attr, Target::ThisThread, None) {
+        match PerfEvent::open(attr, Target::Thread(0), None) {
             Ok(event) => (Status::Present, works(event)),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !self.privileged => {
                 not_tried()
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                (Status::Absent, "the kernel knows no hardware for it".into())
             }
             Err(error) => (Status::Absent, format!("the kernel refuses to open it: {error}")),
         }
     }
 
-    fn user_event(&self, name: &str) -> Attr {
-        let event = Parser::new(self.pmus).list(name).ok().and_then(|groups| groups.concat().pop());
-        let cpu = rustix::thread::sched_getcpu() as u32;
-        event.and_then(|event| event.attr(cpu)).unwrap_or_default()
+    fn event(&self, name: &str) -> Event {
+        Parser::new(self.pmus)
+            .list(name)
+            .ok()
+            .and_then(|groups| groups.concat().pop())
+            .unwrap_or_default()
     }
 
     fn pmu(&self) -> Finding {
-        let cycles = self.user_event("cycles:u");
+        let cycles = here(&self.event("cycles:u"));
         self.on_this_thread(cycles, |_| {
             let names: Vec<_> =
                 self.pmus.iter().filter(|pmu| pmu.is_core()).map(|pmu| pmu.name.as_str()).collect();
@@ -255,37 +263,23 @@ impl Host<'_> {
     }
 
     fn branch_records(&self) -> Finding {
-        // AMD's BRS works only with its own event.
-        let attempts = ["cycles:u", "rc4:u"].map(|name| {
-            let mut attr = self.user_event(name);
+        let attempts = Filter::ANY.attempts(&self.event("cycles:u"), Rate::Period(1_000_003), true);
+        let tried = attempts.iter().map(|(event, _)| {
+            let mut attr = here(event);
             attr.__bindgen_anon_1.sample_period = 1_000_003;
-            attr.sample_type = abi::PERF_SAMPLE_BRANCH_STACK.into();
-            attr.branch_sample_type =
-                (abi::PERF_SAMPLE_BRANCH_ANY | abi::PERF_SAMPLE_BRANCH_USER).into();
-            self.on_this_thread(attr, |_| format!("they open on {name}"))
+            self.on_this_thread(attr, |_| format!("they open on {}", event.name))
         });
-        let [first, second] = attempts;
-        if second.0 == Status::Present && first.0 != Status::Present { second } else { first }
+        tried
+            .reduce(|first, later| if first.0 == Status::Present { first } else { later })
+            .unwrap_or_else(not_tried)
     }
 
     fn breakpoints(&self) -> Finding {
-        #[inline(never)]
-        extern "C" fn target() {
-            std::hint::black_box("a function of its own");
-        }
-        let mut attr = Attr {
-            type_: abi::PERF_TYPE_BREAKPOINT,
-            bp_type: abi::HW_BREAKPOINT_X,
-            ..Attr::default()
-        };
-        attr.__bindgen_anon_3.bp_addr = target as *const () as u64;
-        attr.__bindgen_anon_4.bp_len = if cfg!(target_arch = "x86_64") { 8 } else { 4 };
-        attr.set_exclude_kernel(1);
-        attr.set_exclude_hv(1);
+        let attr = breakpoint::attr(breakpoint::trial_address());
         let mut hits = None;
         let opened = self.on_this_thread(attr, |event| {
             let _ = event.enable();
-            std::hint::black_box(target as extern "C" fn())();
+            breakpoint::call_trial();
             hits = event.read().map(|reading| reading.count);
             "an execute breakpoint opens and fires".into()
         });
@@ -297,10 +291,15 @@ impl Host<'_> {
     }
 }
 
+/// The event as it is opened on the CPU that this thread is on.
+fn here(event: &Event) -> Attr {
+    event.attr(rustix::thread::sched_getcpu() as u32).unwrap_or_default()
+}
+
 /// Whether a group of this many copies of an event gets onto the PMU.
 fn group_runs(attr: Attr, size: usize) -> io::Result<bool> {
-    let leader = PerfEvent::open(attr, Target::ThisThread, None)?;
-    let members = (1..size).map(|_| PerfEvent::open(attr, Target::ThisThread, Some(&leader)));
+    let leader = PerfEvent::open(attr, Target::Thread(0), None)?;
+    let members = (1..size).map(|_| PerfEvent::open(attr, Target::Thread(0), Some(&leader)));
     let _members = members.collect::<io::Result<Vec<_>>>()?;
     leader.enable()?;
     Ok(leader.read().is_some_and(|reading| reading.running > 0))

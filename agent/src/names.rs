@@ -12,6 +12,10 @@ pub fn from_bytes(bytes: &[u8]) -> String {
     text
 }
 
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|byte| *byte == 0).next().unwrap_or_default()
+}
+
 /// Escapes what a terminal would act on: control characters and changes of writing direction.
 pub fn printable(name: &str) -> String {
     let mut text = String::with_capacity(name.len());

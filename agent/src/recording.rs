@@ -11,7 +11,9 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::collect::plan::Plan;
+use crate::collect::probes::Prober;
 use crate::collect::{Collector, Interval};
+use crate::event::branches;
 use crate::resolve::records::RecordSource;
 use crate::resolve::{Detail, Resolver};
 use crate::snapshot::Snapshot;
@@ -52,18 +54,24 @@ impl Recording {
     /// Returns once everything is attached. With a `period`, the counters of each are an update.
     pub fn start(plan: Plan, detail: Detail, period: Option<Duration>) -> Result<Self> {
         let mut heading = plan.heading.clone();
-        let (collector, start) = Collector::start(plan)
+        let implied_kinds = plan
+            .samplers
+            .iter()
+            .map(|sampler| branches::only_kind(sampler.event.branch_types))
+            .collect();
+        let (mut collector, start) = Collector::start(plan)
             .map_err(|error| anyhow!("{error:#}; `agent doctor` shows what this host lacks"))?;
         let system = rustix::system::uname();
         heading.host = system.nodename().to_string_lossy().into();
         heading.kernel = system.release().to_string_lossy().into();
         heading.start_unix_ns = clock::to_unix(start);
 
-        let (work, queue) = mpsc::channel();
+        let ((work, queue), prober) = (mpsc::channel(), collector.prober.take());
         let (mappings, builder) = (collector.mappings(), Builder::new(heading.clone()));
         let resolver = thread::Builder::new().name("resolver".into());
-        let resolver =
-            resolver.spawn(move || resolve(Resolver::new(builder, mappings, detail), queue))?;
+        let resolver = resolver.spawn(move || {
+            resolve(Resolver::new(builder, mappings, detail, implied_kinds), prober, queue)
+        })?;
 
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let (sender, updates) = unbounded_channel();
@@ -122,16 +130,24 @@ fn collect(
     }
 }
 
-fn resolve(mut resolver: Resolver<impl RecordSource>, queue: mpsc::Receiver<Work>) -> Snapshot {
+fn resolve(
+    mut resolver: Resolver<impl RecordSource>,
+    mut prober: Option<Prober>,
+    queue: mpsc::Receiver<Work>,
+) -> Snapshot {
     for work in queue {
         match work {
             Work::FirstSight(pid) => resolver.first_sight(pid),
-            Work::Interval(Interval { end, counts, samples, tallies }) => {
+            Work::Interval(Interval { end, counts, samples, branches, tallies }) => {
                 tallies
                     .into_iter()
                     .for_each(|(path, tally)| resolver.builder.add_tally(&path, tally));
                 counts.iter().for_each(|(path, counts)| resolver.builder.add_counts(path, counts));
-                resolver.add(samples, end);
+                let targets = resolver.add(samples, branches, end);
+                prober
+                    .iter_mut()
+                    .zip([targets])
+                    .for_each(|(prober, targets)| prober.burst(targets));
             }
         }
     }

@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod perf_event;
 pub mod real;
 pub mod rig;
+pub mod stepper;
 pub mod workload;
 
 use std::path::PathBuf;

@@ -15,7 +15,7 @@ pub enum Feature {
     Guest,
     /// Not emulated, so it can take large workloads.
     Native,
-    /// gcc, g++, objcopy, rustc, perf, redis, and the debug symbols of the C library.
+    /// gcc, g++, objcopy, rustc, perf, redis, the PGO tools, and the debug symbols of the C library.
     Tools,
     TwoCpus,
     ManyCpus,
@@ -33,10 +33,28 @@ pub enum Feature {
     /// Cgroup v2 with no controller enabled.
     FreshV2,
     Kcore,
+    /// The folder that [`recordings`] names.
+    Recordings,
+    BranchRecords,
+    /// Those that `--probe-branches` can use.
+    Breakpoints,
 }
 
 fn has_word(file: &str, word: &str) -> bool {
     fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|own| own == word))
+}
+
+fn doctor_finds(name: &str) -> bool {
+    crate::agent::json("doctor")
+        .list("checks")
+        .iter()
+        .any(|check| check["name"] == name && check["status"] == "present")
+}
+
+/// The folder of perf.data files from real branch hardware. docs/testing.md lists them.
+pub fn recordings() -> String {
+    std::env::var("AGENT_TEST_RECORDINGS")
+        .unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/recordings").into())
 }
 
 pub fn cpus() -> usize {
@@ -55,14 +73,23 @@ impl Feature {
             Self::Guest => has_word("/proc/cmdline", "agent_test_guest"),
             Self::Native => !Self::Guest.is_present(),
             Self::Tools if !Path::new("/usr/lib/debug/.build-id").exists() => false,
-            Self::Tools => {
-                ["gcc", "g++", "objcopy", "rustc", "perf", "redis-server", "redis-benchmark"]
-                    .iter()
-                    .all(|tool| {
-                        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-                            .any(|path| path.join(tool).exists())
-                    })
-            }
+            Self::Tools => [
+                "gcc",
+                "g++",
+                "objcopy",
+                "rustc",
+                "perf",
+                "redis-server",
+                "redis-benchmark",
+                "create_gcov",
+                "perf2bolt-22",
+                "llvm-profgen-22",
+            ]
+            .iter()
+            .all(|tool| {
+                std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+                    .any(|path| path.join(tool).exists())
+            }),
             Self::TwoCpus => cpus() >= 2,
             Self::ManyCpus => cpus() > 64,
             Self::NoPmu => !Self::Pmu.is_present(),
@@ -79,6 +106,9 @@ impl Feature {
             Self::OtherV1 => Path::new("/sys/fs/cgroup/freezer/tasks").exists(),
             Self::FreshV2 => fs::read("/sys/fs/cgroup/cgroup.subtree_control")
                 .is_ok_and(|all| all.trim_ascii().is_empty()),
+            Self::Recordings => Path::new(&recordings()).join("westmere.perf.data").exists(),
+            Self::BranchRecords => Self::Pmu.is_present() && doctor_finds("branch-records"),
+            Self::Breakpoints => doctor_finds("breakpoints"),
             Self::Kcore => Path::new("/proc/kcore").exists(),
         }
     }

@@ -1,9 +1,10 @@
 //! Runs the end-to-end tests in QEMU, under software emulation.
 
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::build::{Architecture, Programs};
@@ -36,14 +37,15 @@ impl Guest {
         kernels::fetch(sh, self.kernel, self.architecture).map(drop)
     }
 
-    /// Returns whether the tests passed, and what the guest printed.
+    /// Returns whether the tests passed. Each line of the guest's console is printed after `name`.
     pub fn run(
         &self,
         sh: &Shell,
+        name: &str,
         programs: &Programs,
         offers: &str,
         arguments: &[&str],
-    ) -> Result<(bool, String)> {
+    ) -> Result<bool> {
         let (machine, console) = match self.architecture {
             Architecture::Amd64 => ("qemu-system-x86_64 -machine q35 -cpu Nehalem", "ttyS0"),
             // Counting instructions gives it an exact PMU, and a clock of 4 ns and 4 cycles for each.
@@ -62,12 +64,14 @@ impl Guest {
 
         // The kernel passes the settings that it does not know to init, as its environment.
         let figures = sh.var("AGENT_TEST_FIGURES").map_or("", |_| "AGENT_TEST_FIGURES=1");
-        let settings =
-            format!("CGROUPS={} AGENT_TEST_OFFERS={offers} NO_COLOR=1 {figures}", self.cgroups);
+        let settings = format!(
+            "CGROUPS={} AGENT_TEST_OFFERS={offers} AGENT_TEST_RECORDINGS=/recordings NO_COLOR=1 {figures}",
+            self.cgroups
+        );
         let line = format!(
             "console={console} loglevel=1 panic=-1 cryptomgr.notests mitigations=off agent_test_guest {settings}"
         );
-        let qemu = Command::new("timeout")
+        let mut qemu = Command::new("timeout")
             .args(["--foreground", TIME_LIMIT])
             .args(machine.split(' '))
             .args("-m 2G -nodefaults -nic none -display none -no-reboot -serial stdio".split(' '))
@@ -76,10 +80,15 @@ impl Guest {
             .args(["-smp", &self.cpus.to_string(), "-append", &line, "-kernel"])
             .args([kernel.join("vmlinuz"), "-initrd".into(), initrd])
             .stdin(Stdio::null())
-            .stderr(Stdio::inherit())
-            .output()?;
-        let console = String::from_utf8_lossy(&qemu.stdout).replace('\r', "");
-        Ok((qemu.status.success() && console.lines().any(|line| line == "guest: passed"), console))
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut passed = false;
+        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+            let line = String::from_utf8_lossy(line?.trim_ascii_end()).into_owned();
+            println!("{name}: {line}");
+            passed |= line == "guest: passed";
+        }
+        Ok(qemu.wait()?.success() && passed)
     }
 
     /// The guest's whole file system, as a cpio archive.
@@ -97,6 +106,11 @@ impl Guest {
         };
         sh.create_dir(root.join("bin"))?;
         sh.create_dir(root.join("lib"))?;
+        let recordings = sh.var("AGENT_TEST_RECORDINGS").unwrap_or("../shared/recordings".into());
+        for recording in sh.read_dir(recordings).unwrap_or_default() {
+            sh.create_dir(root.join("recordings"))?;
+            sh.copy_file(recording, root.join("recordings"))?;
+        }
         let _in_root = sh.push_dir(root);
         std::os::unix::fs::symlink("lib", root.join("lib64"))?;
         for library in [loader, "libc.so.6", "libm.so.6", "libgcc_s.so.1"] {

@@ -40,11 +40,17 @@ enum Task {
     BuildEbpf,
 }
 
-fn main() -> Result<()> {
+/// A shell at the top of the workspace.
+fn shell() -> Result<Shell> {
     let sh = Shell::new()?;
     sh.change_dir(
         Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace"),
     );
+    Ok(sh)
+}
+
+fn main() -> Result<()> {
+    let sh = shell()?;
     match Task::parse() {
         Task::Demo => demo(&sh),
         Task::Test { rig, filter } => test(&sh, &rig, filter.as_deref()),

@@ -10,9 +10,18 @@ use crate::build::Programs;
 use crate::guest::Guest;
 use crate::{build, tools};
 
-pub const HOST_PACKAGES: &[&str] =
-    &["g++", "libc6-dbg", "linux-perf", "redis-server", "redis-tools", "bpftrace"];
-const HOST_OFFERS: &str = "Root,Native,Tools,TwoCpus";
+pub const HOST_PACKAGES: &[&str] = &[
+    "g++",
+    "libc6-dbg",
+    "linux-perf",
+    "redis-server",
+    "redis-tools",
+    "bpftrace",
+    "autofdo",
+    "bolt-22",
+    "llvm-22",
+];
+const HOST_OFFERS: &str = "Root,Native,Tools,TwoCpus,Breakpoints";
 
 struct Rig {
     name: &'static str,
@@ -51,14 +60,19 @@ const fn rig(
 /// The longest come first.
 const GUESTS: &[Rig] = &[
     rig("6.1-arm64", ("6.1", Arm64, "v2", 1), "V2,Pmu,ExactPmu,Kcore", ALL),
-    rig("5.10-v1", ("5.10", Amd64, "v1", 2), "V1,OtherV1,TwoCpus,NoPmu,Kcore", ALL),
-    rig("6.1-hybrid", ("6.1", Amd64, "hybrid", 2), "V2,OtherV1,TwoCpus,NoPmu,Kcore", ALL),
-    rig("6.12-v2", ("6.12", Amd64, "v2", 2), "V2,TwoCpus,NoPmu,Kcore", ALL),
+    rig("5.10-v1", ("5.10", Amd64, "v1", 2), "V1,OtherV1,TwoCpus,NoPmu,Kcore,Breakpoints", ALL),
+    rig(
+        "6.1-hybrid",
+        ("6.1", Amd64, "hybrid", 2),
+        "V2,OtherV1,TwoCpus,NoPmu,Kcore,Breakpoints",
+        ALL,
+    ),
+    rig("6.12-v2", ("6.12", Amd64, "v2", 2), "V2,TwoCpus,NoPmu,Kcore,Breakpoints", ALL),
     rig(
         "6.12-arm64",
         ("6.12", Arm64, "v2", 1),
         "V2,Pmu,ExactPmu",
-        &["pmu::", "doctor::it_finds", "glob_over"],
+        &["pmu::", "doctor::it_finds", "glob_over", "kernel_folds", "probes_read"],
     ),
     rig("5.10-v2", ("5.10", Amd64, "v2", 2), "V2", LAYOUT),
     rig("6.1-v1", ("6.1", Amd64, "v1", 2), "V1,OtherV1", LAYOUT),
@@ -132,17 +146,17 @@ fn run_guests<'a>(
 ) -> Result<Vec<&'static str>> {
     let jobs = Mutex::new(jobs.into_iter());
     let work = || {
-        let (sh, mut failed) = (Shell::new()?, Vec::new());
+        let (sh, mut failed) = (crate::shell()?, Vec::new());
         for (Rig { name, guest, offers, .. }, arguments) in
             std::iter::from_fn(|| jobs.lock().ok()?.next())
         {
-            let (passed, console) = guest.run(
+            let passed = guest.run(
                 &sh,
+                name,
                 programs(guest.architecture),
                 &format!("Root,Guest,{offers}"),
                 &arguments,
             )?;
-            println!("rig {name}\n{console}");
             failed.extend((!passed).then_some(*name));
         }
         anyhow::Ok(failed)

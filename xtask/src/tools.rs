@@ -100,6 +100,13 @@ pub fn cargo_with_std_source(sh: &Shell) -> Result<Cmd<'_>> {
 
 /// What a command that [`as_root`] runs needs to find this user's Rust toolchain.
 pub fn toolchain_variables(sh: &Shell) -> Vec<String> {
-    let names = ["PATH", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "AGENT_TEST_FIGURES"];
+    let names = [
+        "PATH",
+        "CARGO_HOME",
+        "RUSTUP_HOME",
+        "RUSTUP_TOOLCHAIN",
+        "AGENT_TEST_FIGURES",
+        "AGENT_TEST_RECORDINGS",
+    ];
     names.into_iter().filter_map(|name| Some(format!("{name}={}", sh.var(name).ok()?))).collect()
 }

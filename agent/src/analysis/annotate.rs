@@ -2,15 +2,17 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::rc::Rc;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 
+use super::branches::{Figures, Index};
 use super::disassemble::{decode, texts};
 use super::functions::{self, Weight};
 use super::percent;
 use crate::names;
-use crate::snapshot::{Function, Snapshot};
+use crate::snapshot::{BranchKind, Function, Place, Snapshot};
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct PercentType {
@@ -42,6 +44,7 @@ pub struct Histogram {
     /// Of the whole event, unnamed samples included.
     pub all: Weight,
     by_offset: BTreeMap<u64, Weight>,
+    branches: Rc<Index>,
 }
 
 pub struct Row {
@@ -51,25 +54,37 @@ pub struct Row {
     pub is_jump_target: bool,
     pub position: Option<u32>,
     pub weight: Weight,
+    pub branch: Option<Figures>,
+    /// Of the block that the branch ends.
+    pub ipc: Option<f64>,
 }
 
 /// In the order of the events, and then hottest first.
 pub fn histograms(snapshot: &Snapshot) -> Vec<Histogram> {
     let totals = functions::totals(snapshot);
-    let mut histograms = HashMap::new();
-    for sample in &snapshot.samples {
-        let Some(function) = sample.function else { continue };
-        let (event, all) = (sample.event, totals[sample.event as usize]);
-        let empty = || Histogram {
+    let (mut histograms, branches) = (HashMap::new(), Rc::new(Index::new(snapshot)));
+    let empty = |&(event, function): &(u32, u32)| {
+        let (all, branches) = (totals[event as usize], branches.clone());
+        Histogram {
             event,
             function,
             weight: Weight::default(),
             all,
             by_offset: BTreeMap::new(),
-        };
-        let histogram = histograms.entry((event, function)).or_insert_with(empty);
+            branches,
+        }
+    };
+    for sample in &snapshot.samples {
+        let Some(function) = sample.function else { continue };
+        let histogram = histograms.entry((sample.event, function)).or_insert_with_key(empty);
         histogram.weight += sample;
         *histogram.by_offset.entry(sample.offset).or_default() += sample;
+    }
+    // A function can have branches and no sample.
+    for key in
+        snapshot.edges.iter().filter_map(|edge| Some((edge.span.event, edge.span.from.function?)))
+    {
+        histograms.entry(key).or_insert_with_key(empty);
     }
     let mut histograms: Vec<_> = histograms.into_values().collect();
     histograms.sort_unstable_by_key(|it| (it.event, Reverse(it.weight.period), it.function));
@@ -115,7 +130,7 @@ impl Histogram {
     /// Every instruction of the function, or every sampled offset if there is no code.
     pub fn rows(&self, snapshot: &Snapshot) -> Vec<Row> {
         let function = &snapshot.functions[self.function as usize];
-        let mut rows = instructions(snapshot, function);
+        let mut rows = instructions(snapshot, self, function);
         if rows.is_empty() {
             rows.extend(self.by_offset.keys().map(|&offset| row(function, offset, None)));
         }
@@ -132,10 +147,18 @@ impl Histogram {
 fn row(function: &Function, offset: u64, text: Option<String>) -> Row {
     let line = function.lines.partition_point(|line| line.offset <= offset).checked_sub(1);
     let position = line.and_then(|line| function.lines[line].position);
-    Row { offset, text, is_jump_target: false, position, weight: Weight::default() }
+    Row {
+        offset,
+        text,
+        is_jump_target: false,
+        position,
+        weight: Weight::default(),
+        branch: None,
+        ipc: None,
+    }
 }
 
-fn instructions(snapshot: &Snapshot, function: &Function) -> Vec<Row> {
+fn instructions(snapshot: &Snapshot, histogram: &Histogram, function: &Function) -> Vec<Row> {
     let architecture = snapshot.objects[function.object as usize].architecture();
     let decoded = decode(architecture, function.address, &function.code);
     let distance = |address: u64| address.wrapping_sub(function.address);
@@ -143,7 +166,7 @@ fn instructions(snapshot: &Snapshot, function: &Function) -> Vec<Row> {
     let targets: HashSet<_> =
         decoded.iter().filter_map(|instruction| instruction.target).map(distance).collect();
     let texts = texts(architecture, function.address, &function.code);
-    let rows = decoded.iter().zip(texts).map(|(instruction, mut text)| {
+    let rows = decoded.iter().zip(texts).enumerate().map(|(index, (instruction, mut text))| {
         if let Some(target) = instruction.target.filter(|_| !text.starts_with(".inst")) {
             text.truncate(text.rfind(' ').map_or(0, |space| space + 1));
             text += &match name(target) {
@@ -154,7 +177,27 @@ fn instructions(snapshot: &Snapshot, function: &Function) -> Vec<Row> {
         } else if let Some(name) = instruction.memory.and_then(name) {
             text = format!("{text}  # {name}");
         }
+        let branch = instruction.kind.and_then(|kind| {
+            let place = Place {
+                object: function.object,
+                function: Some(histogram.function),
+                offset: instruction.offset,
+            };
+            histogram.branches.figures(
+                histogram.event,
+                place,
+                function.address.wrapping_add(place.offset),
+                kind == BranchKind::Cond,
+            )
+        });
+        let ipc = branch.and_then(|branch| branch.block).map(|(start, cycles)| {
+            (index + 1).saturating_sub(decoded.partition_point(|earlier| earlier.offset < start))
+                as f64
+                / cycles
+        });
         Row {
+            branch,
+            ipc,
             is_jump_target: targets.contains(&instruction.offset),
             ..row(function, instruction.offset, Some(text))
         }

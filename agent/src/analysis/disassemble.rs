@@ -4,21 +4,65 @@ use capstone::Capstone;
 use capstone::arch::{BuildsCapstone, arm64};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, GasFormatter, Mnemonic, OpKind};
 
-use crate::snapshot::Architecture;
+use crate::snapshot::{Architecture, BranchKind};
 
+/// What a conditional branch tests in the flags, by its architecture's four-bit code.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Flow {
-    Other,
-    /// Always taken, and not a call or a return.
-    Jump,
-    Padding,
+pub enum Condition {
+    X86(u8),
+    Arm64(u8),
+}
+
+/// Whether a branch is taken with this value of `eflags` or `pstate`.
+pub fn holds(condition: Condition, flags: u64) -> bool {
+    let flag = |bit: u32| flags >> bit & 1 == 1;
+    // In both, an odd code is the opposite of the even one before it.
+    let (code, even) = match condition {
+        Condition::X86(code) => {
+            let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(flag);
+            (
+                code,
+                [
+                    overflow,
+                    carry,
+                    zero,
+                    carry || zero,
+                    sign,
+                    parity,
+                    sign != overflow,
+                    zero || sign != overflow,
+                ],
+            )
+        }
+        Condition::Arm64(code) => {
+            let [overflow, carry, zero, sign] = [28, 29, 30, 31].map(flag);
+            (
+                code,
+                [
+                    zero,
+                    carry,
+                    sign,
+                    overflow,
+                    carry && !zero,
+                    sign == overflow,
+                    !zero && sign == overflow,
+                    true,
+                ],
+            )
+        }
+    };
+    even[usize::from(code / 2 % 8)] != (code % 2 == 1)
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Instruction {
     pub offset: u64,
     pub length: u64,
-    pub flow: Flow,
+    /// `None` if it is no branch.
+    pub kind: Option<BranchKind>,
+    /// `None` also for a branch that tests a register.
+    pub condition: Option<Condition>,
+    pub is_padding: bool,
     /// Where a direct jump or call leads.
     pub target: Option<u64>,
     /// The address of a memory operand that is relative to the instruction.
@@ -50,13 +94,25 @@ fn decode_x86(decoder: Decoder) -> Vec<Instruction> {
         Instruction {
             offset: offset - length,
             length,
-            flow: match instruction.flow_control() {
-                FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => Flow::Jump,
-                _ if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) => {
-                    Flow::Padding
+            kind: match (instruction.mnemonic(), instruction.flow_control()) {
+                (Mnemonic::Syscall | Mnemonic::Sysenter, _) => Some(BranchKind::Syscall),
+                (Mnemonic::Sysret | Mnemonic::Sysretq | Mnemonic::Sysexit, _) => {
+                    Some(BranchKind::Sysret)
                 }
-                _ => Flow::Other,
+                (Mnemonic::Iretd | Mnemonic::Iretq, _) => Some(BranchKind::Eret),
+                (_, FlowControl::ConditionalBranch) => Some(BranchKind::Cond),
+                (_, FlowControl::UnconditionalBranch) => Some(BranchKind::Uncond),
+                (_, FlowControl::IndirectBranch) => Some(BranchKind::Ind),
+                (_, FlowControl::Call) => Some(BranchKind::Call),
+                (_, FlowControl::IndirectCall) => Some(BranchKind::IndCall),
+                (_, FlowControl::Return) => Some(BranchKind::Ret),
+                _ => None,
             },
+            // iced's codes are the architecture's, after one for "none".
+            condition: instruction
+                .is_jcc_short_or_near()
+                .then(|| Condition::X86(instruction.condition_code() as u8 - 1)),
+            is_padding: matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
             target: direct.then(|| instruction.near_branch_target()),
             memory: instruction
                 .is_ip_rel_memory_operand()
@@ -91,16 +147,33 @@ fn decode_arm64(address: u64, code: &[u8]) -> Vec<Instruction> {
             let pages = signed(5, 19) << 2 | i64::from(word >> 29 & 3);
             (word & 31, (here & !0xfff).wrapping_add_signed(pages << 12))
         });
-        let flow = match () {
-            () if is(0xfc00_0000, 0x1400_0000) || is(0xffff_fc1f, 0xd61f_0000) => Flow::Jump, // b, br
-            () if word == 0xd503_201f => Flow::Padding,
-            () => Flow::Other,
+        let kind = match () {
+            () if is(0xfc00_0000, 0x1400_0000) => Some(BranchKind::Uncond),
+            () if is(0xfc00_0000, 0x9400_0000) => Some(BranchKind::Call),
+            () if distance.is_some() => Some(BranchKind::Cond),
+            // br, blr, ret and eret, with or without pointer authentication.
+            () if is(0xfe1f_0000, 0xd61f_0000) => [
+                BranchKind::Ind,
+                BranchKind::IndCall,
+                BranchKind::Ret,
+                BranchKind::Unknown,
+                BranchKind::Eret,
+            ]
+            .get(word as usize >> 21 & 7)
+            .copied(),
+            () if is(0xffe0_001f, 0xd400_0001) => Some(BranchKind::Syscall),
+            () => None,
         };
+        let condition = (is(0xff00_0000, 0x5400_0000) && word & 15 < 14)
+            .then_some(Condition::Arm64(word as u8 & 15));
+        let target = distance.map(|words| here.wrapping_add_signed(words * 4));
         Instruction {
             offset,
             length: 4,
-            flow,
-            target: distance.map(|words| here.wrapping_add_signed(words * 4)),
+            kind,
+            condition,
+            is_padding: word == 0xd503_201f,
+            target,
             memory,
         }
     };
@@ -167,10 +240,37 @@ mod tests {
     }
 
     #[test]
+    fn conditions_are_those_of_the_comparisons_that_they_are_named_for() {
+        let numbers = [0, 1, 5, 0x7f, 0x80, 0xff_u8];
+        for (a, b) in numbers.into_iter().flat_map(|a| numbers.map(|b| (a, b))) {
+            let (signed_a, signed_b) = (a as i8, b as i8);
+            let (difference, overflow) = signed_a.overflowing_sub(signed_b);
+            let bits =
+                |flags: [(bool, u32); 4]| flags.iter().map(|(on, bit)| u64::from(*on) << bit).sum();
+            let eflags = bits([(a < b, 0), (a == b, 6), (difference < 0, 7), (overflow, 11)]);
+            let pstate = bits([(a >= b, 29), (a == b, 30), (difference < 0, 31), (overflow, 28)]);
+            // jne, jb, ja, jl and jle; b.ne, b.lo, b.hi, b.lt and b.le.
+            for (x86, arm64, truth) in [
+                (0x75, 1, a != b),
+                (0x72, 3, a < b),
+                (0x77, 8, a > b),
+                (0x7c, 11, signed_a < signed_b),
+                (0x7e, 13, signed_a <= signed_b),
+            ] {
+                let taken = |architecture, code: &[u8], flags| {
+                    holds(decode(architecture, 0, code)[0].condition.unwrap(), flags)
+                };
+                assert_eq!(taken(Architecture::X86_64, &[x86, 0], eflags), truth);
+                assert_eq!(taken(Architecture::Arm64, &[arm64, 0, 0, 0x54], pstate), truth);
+            }
+        }
+    }
+
+    #[test]
     fn an_arm64_plt_entry_names_its_slot() {
         // adrp x16, 0x20000; ldr x17, [x16, #8]; add x16, x16, #8; br x17
         let code = [0x9000_0110_u32, 0xf940_0611, 0x9100_2210, 0xd61f_0220].map(u32::to_le_bytes);
         let entry = decode(Architecture::Arm64, 0x5f0, code.as_flattened());
-        assert_eq!((entry[1].memory, entry[3].flow), (Some(0x20008), Flow::Jump));
+        assert_eq!((entry[1].memory, entry[3].kind), (Some(0x20008), Some(BranchKind::Ind)));
     }
 }

@@ -1,6 +1,7 @@
 //! Values in, values out: nothing here reads a file or knows the kernel.
 
 pub mod annotate;
+pub mod branches;
 pub mod breakdowns;
 pub mod counters;
 pub mod disassemble;

@@ -3,8 +3,9 @@
 use anyhow::{Context, Result};
 
 use crate::cgroup::is_within;
+use crate::event::branches::Filter;
 use crate::names;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{BranchKind, Flow, Snapshot};
 
 /// Where hierarchies are usually mounted. A snapshot may be read far from its host.
 const MOUNT_POINTS: [&str; 4] =
@@ -26,6 +27,9 @@ pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
     let keep = |cgroup: &mut u32| kept[*cgroup as usize].map(|index| *cgroup = index).is_some();
     snapshot.samples.retain_mut(|sample| keep(&mut sample.cgroup));
     snapshot.tallies.retain_mut(|tally| keep(&mut tally.cgroup));
+    for flows in [&mut snapshot.edges, &mut snapshot.runs] {
+        flows.retain_mut(|flow| keep(&mut flow.span.cgroup));
+    }
     Ok(())
 }
 
@@ -39,10 +43,29 @@ pub fn to_event(snapshot: &mut Snapshot, given: &str) -> Result<()> {
         format!("{given} was not sampled; the snapshot's sampled events: {sampled}")
     })?;
     let kept = renumber(&mut snapshot.events, |other| *other == event);
-    snapshot.samples.retain_mut(|sample| {
-        kept[sample.event as usize].map(|index| sample.event = index).is_some()
-    });
+    let keep = |event: &mut u32| kept[*event as usize].map(|index| *event = index).is_some();
+    snapshot.samples.retain_mut(|sample| keep(&mut sample.event));
+    for flows in [&mut snapshot.edges, &mut snapshot.runs] {
+        flows.retain_mut(|flow| keep(&mut flow.span.event));
+    }
     Ok(())
+}
+
+/// Keeps the chosen kinds of branch. The runs between all of them stay as true as they were.
+pub fn to_branches(snapshot: &mut Snapshot, filter: Filter) {
+    let unknown =
+        snapshot.edges.iter().filter(|edge| edge.span.kind() == BranchKind::Unknown).count();
+    if unknown > 0 && !filter.wants_every_kind() {
+        snapshot.notes.push(format!(
+            "{unknown} branches are left out, as neither their records nor any code tell their kind"
+        ));
+    }
+    // x86 judges the level by the target.
+    let in_kernel = |flow: &Flow| snapshot.objects[flow.span.to.object as usize].is_kernel;
+    snapshot.edges.retain(|edge| {
+        filter.accepts_kind(edge.span.kind()) && filter.accepts_level(in_kernel(edge))
+    });
+    snapshot.runs.retain(|run| filter.accepts_level(in_kernel(run)));
 }
 
 /// Removes items, and returns the new index of each old one.

@@ -7,6 +7,7 @@ use super::input::Input;
 use super::output::{Presentation, Stream};
 use crate::analysis::annotate::{self, PercentType};
 use crate::render;
+use crate::resolve::Detail;
 
 /// Show the instructions and source lines of a snapshot's functions, with their shares
 #[derive(Args)]
@@ -25,7 +26,7 @@ pub struct Annotate {
 
 impl Annotate {
     pub fn run(self) -> Result<()> {
-        let snapshot = self.input.read()?;
+        let snapshot = self.input.read(Detail::All, true)?;
         let mut histograms = annotate::histograms(&snapshot);
         match &self.symbol {
             _ if snapshot.events.is_empty() => {

@@ -1,18 +1,23 @@
-//! The snapshot that a command reads.
+//! The snapshot or perf.data that a command reads.
 
 use std::fs::File;
-use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::io::{self, BufReader, IsTerminal, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use super::{privilege, say};
 use crate::analysis::narrow;
-use crate::snapshot::{Snapshot, file};
+use crate::collect::branches::KernelFolder;
+use crate::event::branches::Filter;
+use crate::names::printable;
+use crate::resolve::{Detail, recorded};
+use crate::snapshot::{Snapshot, file, perf_data};
 
 #[derive(Args)]
 pub struct Input {
-    /// A snapshot from `agent trace -o`, or - for standard input
+    /// A snapshot from `agent trace -o`, or a perf.data; - is standard input
     file: PathBuf,
     /// Take this cgroup and its descendants as the whole
     #[arg(long, value_name = "PATH")]
@@ -20,19 +25,65 @@ pub struct Input {
     /// Use only the samples of this event
     #[arg(short, long, value_name = "NAME")]
     event: Option<String>,
+    /// Use only these branches: any, cond, any_call, any_ret, ind_call, ind_jmp, call, u, k
+    #[arg(short = 'j', long, value_name = "LIST")]
+    branch_filter: Option<Filter>,
+    /// Look here for a perf.data's binaries, by recorded path, file name or build id
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+    /// Fold a perf.data's branch stacks with the live BPF code, to test that code
+    #[arg(long, hide = true)]
+    fold_in_kernel: bool,
 }
 
 impl Input {
-    pub fn read(&self) -> Result<Snapshot> {
+    pub fn is_at(&self, path: &Path) -> bool {
+        self.file
+            .canonicalize()
+            .is_ok_and(|own| path.canonicalize().is_ok_and(|other| own == other))
+    }
+
+    /// With `say_notes`, the notes go to standard error, for an output that has no place for them.
+    pub fn read(&self, detail: Detail, say_notes: bool) -> Result<Snapshot> {
+        // Which function is the hottest depends on what is kept.
+        let is_narrowed = self.cgroup.is_some() && detail == Detail::Hottest;
+        let detail = if is_narrowed { Detail::All } else { detail };
         let mut snapshot = if self.file == *"-" {
             ensure!(!io::stdin().is_terminal(), "standard input is a terminal, not a snapshot");
-            file::read(io::stdin()).context("cannot read standard input")?
+            self.decode(io::stdin(), detail).context("cannot read standard input")?
         } else {
-            let read = File::open(&self.file).map_err(Into::into).and_then(file::read);
+            let read = File::open(&self.file)
+                .map_err(Into::into)
+                .and_then(|file| self.decode(file, detail));
             read.with_context(|| format!("cannot read {}", self.file.display()))?
         };
         self.cgroup.iter().try_for_each(|cgroup| narrow::to_cgroup(&mut snapshot, cgroup))?;
         self.event.iter().try_for_each(|event| narrow::to_event(&mut snapshot, event))?;
+        self.branch_filter.iter().for_each(|filter| narrow::to_branches(&mut snapshot, *filter));
+        snapshot
+            .notes
+            .iter()
+            .filter(|_| say_notes)
+            .for_each(|note| say(&format!("warning: {}", printable(note))));
         Ok(snapshot)
+    }
+
+    fn decode(&self, mut input: impl Read, detail: Detail) -> Result<Snapshot> {
+        let mut start = Vec::new();
+        input.by_ref().take(8).read_to_end(&mut start)?;
+        let input = BufReader::with_capacity(1 << 17, start.as_slice().chain(input));
+        if !perf_data::has_magic(&start) {
+            return file::read(input);
+        }
+        let import = if self.fold_in_kernel {
+            privilege::require()?;
+            let folder = KernelFolder::new()?;
+            perf_data::read(input, &mut |stack, rules, emit| folder.fold(stack, rules, emit))
+        } else {
+            perf_data::read(input, &mut perf_data::fold_here)
+        };
+        // Every binary that has a sample stays open.
+        privilege::raise_limits();
+        recorded::resolve(&import?, self.symfs.as_deref(), detail)
     }
 }

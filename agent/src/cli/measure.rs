@@ -12,6 +12,7 @@ use crate::collect::events;
 use crate::collect::pids::Pids;
 use crate::collect::plan::{Request, Scope};
 use crate::event::Rate;
+use crate::event::branches::Filter;
 use crate::event::pmu::Pmu;
 use crate::event::syntax::Parser;
 
@@ -54,6 +55,15 @@ pub struct Measure {
     #[arg(short = 'c', long, value_name = "N", conflicts_with = "freq")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..1 << 63))]
     period: Option<u64>,
+    /// Record every taken branch with each sample, as `-j any`
+    #[arg(short = 'b', long, conflicts_with = "branch_filter")]
+    branch_any: bool,
+    /// Record these branches with each sample: any, cond, any_call, any_ret, ind_call, ind_jmp, call, u, k
+    #[arg(short = 'j', long, value_name = "LIST")]
+    branch_filter: Option<Filter>,
+    /// Measure how often hot conditional branches are taken, with breakpoints in place of branch records
+    #[arg(long, conflicts_with_all = ["branch_any", "branch_filter"])]
+    probe_branches: bool,
     /// How perf events are opened
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
     scope: ScopeOption,
@@ -81,12 +91,21 @@ impl Measure {
             [] => parser.list(DEFAULT_SAMPLED)?.concat(),
             lists => parser.list(&lists.join(",")).map_err(Usage)?.concat(),
         };
+        let branches = self.branch_filter.or(self.branch_any.then_some(Filter::ANY));
+        if sampled.is_empty() && (branches.is_some() || self.probe_branches) {
+            return Err(Usage(anyhow::anyhow!(
+                "branches are found through samples, so `--sample none` leaves none"
+            ))
+            .into());
+        }
         let allowed = || DEFAULT_FREQUENCY.min(events::highest_frequency().unwrap_or(u64::MAX));
         Ok(Request {
             counted,
             counted_by_default: self.events.is_default(),
             pids: Pids::new(&self.pid.concat(), &self.exclude_pid.concat())?,
             sampled,
+            branches,
+            probes_branches: self.probe_branches,
             sampled_by_default: self.sample.is_empty(),
             rate: self
                 .period

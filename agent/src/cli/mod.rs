@@ -4,6 +4,7 @@ mod annotate;
 mod child;
 mod doctor;
 mod events;
+mod export;
 mod input;
 mod list;
 mod measure;
@@ -29,6 +30,7 @@ pub enum Command {
     List(list::List),
     Report(report::Report),
     Annotate(annotate::Annotate),
+    Export(export::Export),
     Doctor(doctor::Doctor),
 }
 
@@ -39,6 +41,7 @@ impl Command {
             Self::List(list) => list.run(),
             Self::Report(report) => report.run(),
             Self::Annotate(annotate) => annotate.run(),
+            Self::Export(export) => export.run(),
             Self::Doctor(doctor) => doctor.run(),
         }?;
         Ok(ExitCode::SUCCESS)

@@ -1,18 +1,19 @@
 //! Where results go.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
 use anstream::{AutoStream, ColorChoice};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use tempfile::NamedTempFile;
 
 use super::privilege;
 use crate::render;
-use crate::snapshot::{Snapshot, file};
+use crate::resolve::Detail;
+use crate::snapshot::Snapshot;
 
 #[derive(Clone, Copy, Eq, PartialEq, ValueEnum)]
 pub enum Format {
@@ -86,13 +87,17 @@ fn parse_top(text: &str) -> Result<usize, std::num::ParseIntError> {
 }
 
 impl Presentation {
+    pub fn report_detail(&self) -> Detail {
+        if self.format.format == Format::Json { Detail::None } else { Detail::Hottest }
+    }
+
     pub fn report(&self, stream: Stream, snapshot: &Snapshot) -> Result<()> {
         let text = |out: &mut dyn Write| render::report::write(out, snapshot, self.top);
         self.format.print(stream, text, |out| render::json::report(out, snapshot)).map(drop)
     }
 }
 
-/// A place for a snapshot, which has been found to be writable.
+/// A place for a snapshot or an export, which has been found to be writable.
 pub enum Destination {
     StandardOutput,
     /// A device or a pipe, which must not be replaced.
@@ -113,10 +118,6 @@ fn beside(path: &Path) -> io::Result<NamedTempFile> {
 impl Destination {
     pub fn new(path: &Path) -> Result<Self> {
         if path == "-" {
-            ensure!(
-                !io::stdout().is_terminal(),
-                "a snapshot is binary: redirect standard output, or give -o a file"
-            );
             return Ok(Self::StandardOutput);
         }
         let check = || {
@@ -142,23 +143,30 @@ impl Destination {
     }
 
     /// A regular file is replaced whole or not at all. It belongs to the user who called `sudo`.
-    pub fn save(&self, snapshot: &Snapshot) -> Result<()> {
+    pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
         let (path, saved) = match self {
-            Self::StandardOutput => {
-                (Path::new("standard output"), file::write(snapshot, io::stdout()))
-            }
-            Self::Special(path, special) => (path.as_path(), file::write(snapshot, special)),
-            Self::Regular(path) => (path.as_path(), replace(path, snapshot)),
+            Self::StandardOutput => (Path::new("standard output"), fill(&mut io::stdout())),
+            Self::Special(path, special) => (path.as_path(), fill(&mut &*special)),
+            Self::Regular(path) => (path.as_path(), replace(path, fill)),
         };
-        saved.with_context(|| format!("cannot save the snapshot to {}", path.display()))
+        match saved {
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+            {
+                Ok(())
+            }
+            saved => saved.with_context(|| format!("cannot save to {}", path.display())),
+        }
     }
 }
 
-fn replace(path: &Path, snapshot: &Snapshot) -> Result<()> {
+fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let temporary = beside(path)?;
-    file::write(snapshot, temporary.as_file())?;
+    fill(&mut temporary.as_file())?;
     if let Some(user) = privilege::sudo_user() {
-        // Some file systems have no owners to change, and the snapshot is worth more.
+        // Some file systems have no owners to change, and the file is worth more.
         let _ = fchown(&temporary, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
     }
     temporary.as_file().sync_all()?;

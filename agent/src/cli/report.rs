@@ -15,6 +15,7 @@ pub struct Report {
 
 impl Report {
     pub fn run(self) -> Result<()> {
-        self.presentation.report(Stream::Output, &self.input.read()?)
+        self.presentation
+            .report(Stream::Output, &self.input.read(self.presentation.report_detail(), false)?)
     }
 }

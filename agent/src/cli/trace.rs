@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::future::pending;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -17,6 +17,7 @@ use super::child::Child;
 use super::measure::{self, Measure};
 use super::output::{Destination, Format, Presentation, Reader, Stream};
 use super::{privilege, say};
+use crate::analysis::narrow;
 use crate::cgroup::temporary::Temporary;
 use crate::collect::events::KernelTrial;
 use crate::collect::pids::Pids;
@@ -25,6 +26,7 @@ use crate::names::printable;
 use crate::recording::{Recording, Update};
 use crate::render;
 use crate::resolve::Detail;
+use crate::snapshot::file;
 
 const DURATIONS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_secs(366 * 86_400);
@@ -115,6 +117,12 @@ impl Trace {
     async fn trace(self) -> Result<ExitCode> {
         let pmus = measure::host_pmus();
         let mut request = self.measure.request(&pmus)?;
+        let is_to_terminal =
+            matches!(self.stream(), Stream::Error) && std::io::stdout().is_terminal();
+        ensure!(
+            !is_to_terminal,
+            "a snapshot is binary: redirect standard output, or give -o a file"
+        );
         let destination = self.output.as_deref().map(Destination::new).transpose()?;
         privilege::require()?;
         let limits = privilege::raise_limits();
@@ -133,11 +141,8 @@ impl Trace {
             *selection = selection.only(&cgroup.directory)?;
         }
         let is_json = self.presentation.format.format == Format::Json;
-        let detail = match destination {
-            Some(_) => Detail::All,
-            None if is_json => Detail::None,
-            None => Detail::Hottest,
-        };
+        let detail =
+            if destination.is_some() { Detail::All } else { self.presentation.report_detail() };
         let mut trial = KernelTrial::new(&request.selection.subtrees, &pmus)?;
         let mut recording =
             Recording::start(Plan::new(&request, &mut trial)?, detail, self.interval)?;
@@ -168,10 +173,13 @@ impl Trace {
         while let Some(update) = recording.updates.recv().await {
             let _ = self.show(update, &ProgressBar::hidden());
         }
-        let snapshot = recording.finish()?;
+        let mut snapshot = recording.finish()?;
+        // The hardware may have recorded more than was asked for.
+        request.branches.into_iter().for_each(|filter| narrow::to_branches(&mut snapshot, filter));
         progress.finish_and_clear();
 
-        let saved = destination.map_or(Ok(()), |destination| destination.save(&snapshot));
+        let saved = destination
+            .map_or(Ok(()), |destination| destination.write(|out| file::write(&snapshot, out)));
         self.presentation.report(self.stream(), &snapshot).and(saved).and(end)?;
         Ok(status.into())
     }

@@ -25,7 +25,7 @@ fn text(bytes: &[u8]) -> Value {
     if bytes.starts_with(&UNREADABLE) {
         return Value { datum: None, label: "[unreadable]".into() };
     }
-    let text = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+    let text = names::until_nul(bytes);
     let cut = if text.len() + 1 == limits::KEY_TEXT as usize { "…" } else { "" };
     Value { datum: Some(Datum::Text(names::from_bytes(text) + cut)), label: String::new() }
 }

@@ -1,9 +1,7 @@
 //! The kernel's records of code mappings, forks, execs and exits, from every CPU.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
@@ -11,7 +9,7 @@ use bytes::{Buf, TryGetError};
 use rustix::event::epoll;
 
 use super::events;
-use crate::resolve::records::{Change, FileId, Record, RecordSource, Region};
+use crate::resolve::records::{self, Change, Record, RecordSource};
 use crate::sys::clock;
 use crate::sys::perf::{Attr, PerfEvent, Ring, Target, abi};
 
@@ -64,39 +62,10 @@ fn next_record(bytes: &mut &[u8]) -> Result<Option<Record>, TryGetError> {
     let (kind, misc, size) =
         (bytes.try_get_u32_ne()?, bytes.try_get_u16_ne()?, bytes.try_get_u16_ne()?);
     let requested = usize::from(size).saturating_sub(16);
-    let mut body =
+    let body =
         bytes.split_off(..requested).ok_or(TryGetError { requested, available: bytes.len() })?;
     let time = bytes.try_get_u64_ne()?;
-    let (pid, second) = (body.try_get_u32_ne()?, body.try_get_u32_ne()?);
-    let change = match kind {
-        abi::PERF_RECORD_MMAP2 => {
-            let (start, length, offset) =
-                (body.try_get_u64_ne()?, body.try_get_u64_ne()?, body.try_get_u64_ne()?);
-            let device = (body.try_get_u32_ne()?, body.try_get_u32_ne()?);
-            let file = FileId {
-                device,
-                inode: body.try_get_u64_ne()?,
-                generation: Some(body.try_get_u64_ne()?),
-            };
-            let _protection_and_flags = body.try_get_u64_ne()?;
-            let path =
-                OsStr::from_bytes(body.split(|byte| *byte == 0).next().unwrap_or_default()).into();
-            Change::Map(Region {
-                addresses: start..start.saturating_add(length),
-                offset,
-                file,
-                path,
-            })
-        }
-        abi::PERF_RECORD_COMM if u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0 => {
-            Change::Exec
-        }
-        // A new thread has its parent's process id.
-        abi::PERF_RECORD_FORK if pid != second => Change::Fork { parent: second },
-        abi::PERF_RECORD_EXIT if pid == body.try_get_u32_ne()? => Change::Exit,
-        _ => return Ok(None),
-    };
-    Ok(Some(Record { time, pid, change }))
+    Ok(records::parse(kind, misc, body)?.map(|(pid, change)| Record { time, pid, change }))
 }
 
 /// The collector reads the rings when they fill, and the resolver when it needs to be up to date.

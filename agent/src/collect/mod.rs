@@ -1,11 +1,13 @@
 //! Runs a [`Plan`] in the kernel, and turns its maps into one [`Interval`] after another.
 
+pub mod branches;
 mod counters;
 pub mod events;
 mod keys;
 mod mappings;
 pub mod pids;
 pub mod plan;
+pub mod probes;
 mod programs;
 mod samples;
 mod shared;
@@ -16,6 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agent_common::branches::{BranchKey, BranchSum};
 use agent_common::notice::{Notice, kind};
 use agent_common::samples::{SampleKey, SampleSum};
 use agent_common::settings::Settings;
@@ -23,9 +26,11 @@ use agent_common::{CgroupId, Loss};
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use self::branches::Branches;
 use self::counters::Counters;
 use self::mappings::Mappings;
 use self::plan::{Plan, Scope};
+use self::probes::Prober;
 use self::programs::{Object, Programs};
 use self::samples::Samples;
 use self::shared::Shared;
@@ -48,6 +53,7 @@ pub struct Interval {
     /// A cgroup that appeared but did not run has no counts.
     pub counts: Vec<(Arc<str>, Vec<Count>)>,
     pub samples: Vec<(Arc<str>, SampleKey, SampleSum)>,
+    pub branches: Vec<(Arc<str>, BranchKey, BranchSum)>,
     pub tallies: Vec<(Arc<str>, Tally)>,
 }
 
@@ -58,6 +64,9 @@ pub struct Collector {
     counters: Counters,
     samples: Samples,
     tracepoints: Tracepoints,
+    branches: Branches,
+    /// For the resolver's thread, which learns what is worth probing.
+    pub prober: Option<Prober>,
     mappings: Mappings,
     tree: Tree,
     cpus: Vec<u32>,
@@ -84,9 +93,13 @@ impl Collector {
         let counters = Counters::new(&plan, shared.possible_cpus, &mut settings)?;
         let mut samples = Samples::new(&plan, shared.possible_cpus, &mut settings)?;
         let mut tracepoints = Tracepoints::new(&plan, &mut settings)?;
+        let branches = Branches::new(&plan, shared.possible_cpus, &mut settings)?;
         let pids = plan.pids.map(&mut settings)?;
         let maps = shared.maps().into_iter().chain(counters.maps()).chain(samples.maps());
-        let object = Object::new(settings, maps.chain(tracepoints.maps()).chain([&pids]))?;
+        let object = Object::new(
+            settings,
+            maps.chain(tracepoints.maps()).chain(branches.maps()).chain([&pids]),
+        )?;
         samples.load(&plan, &object)?;
         let programs = Programs::attach(&object, switch_type)?;
         tracepoints.attach(&plan, &object, shared.possible_cpus)?;
@@ -95,6 +108,10 @@ impl Collector {
         let mut collector = Self {
             mappings: Mappings::new(cpus.len())?,
             tree: Tree::new(&plan.selection.subtrees),
+            prober: plan
+                .probes_branches
+                .then(|| Prober::new(object.load("branch_probe")?))
+                .transpose()?,
             changed_cpus: None,
             drained: Instant::now(),
             filling: false,
@@ -105,6 +122,7 @@ impl Collector {
             counters,
             samples,
             tracepoints,
+            branches,
             cpus,
         };
         let start = collector.begin()?;
@@ -126,6 +144,7 @@ impl Collector {
         self.counters.drain(&self.plan, &self.shared, generation);
         self.tracepoints.drain(&self.plan, generation, |_, _, _| ())?;
         self.samples.drain(generation)?;
+        self.branches.drain(generation)?;
         self.cpus.iter().try_for_each(|&cpu| self.samples.open(&self.plan, cpu))?;
         Ok(start)
     }
@@ -263,7 +282,8 @@ impl Collector {
                     .or_insert_with(|| vec![Count::default(); self.plan.sources.len()])[counter]
                     .value += events;
             })?;
-        let samples = self.samples.drain(generation)?;
+        let (samples, branches) =
+            (self.samples.drain(generation)?, self.branches.drain(generation)?);
         // Each cgroup in the tables was made before now, so this learns the last of their names.
         self.serve_notices(&mut sampled)?;
         let appeared = self.tree.take_appeared().into_iter().map(|path| (path, Vec::new()));
@@ -274,7 +294,11 @@ impl Collector {
                 .collect(),
             samples: samples
                 .into_iter()
-                .map(|(key, sum)| (self.tree.path(key.owner), key, sum))
+                .map(|(key, sum)| (self.tree.path(key.origin.owner), key, sum))
+                .collect(),
+            branches: branches
+                .into_iter()
+                .map(|(key, sum)| (self.tree.path(key.origin.owner), key, sum))
                 .collect(),
             tallies: tallies
                 .into_iter()
@@ -299,6 +323,7 @@ impl Collector {
             ("samples_map", Loss::Samples),
             ("notices_map", Loss::Notices),
             ("counts_map", Loss::Counts),
+            ("branches_map", Loss::Branches),
             ("breakdowns_map", Loss::Breakdowns),
         ];
         let full = full.map(|(name, loss)| (name, self.shared.lost(loss)));

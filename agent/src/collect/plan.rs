@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::pids::Pids;
 use crate::cgroup::selection::Selection;
+use crate::event::branches::Filter;
 use crate::event::compile::Tracepoint;
 use crate::event::{Event, Rate, catalogue};
 use crate::snapshot::{self, NotMeasured, Ratio, Snapshot};
@@ -35,6 +36,8 @@ pub struct Request {
     /// Then only the first of `sampled` that opens is used.
     pub sampled_by_default: bool,
     pub rate: Rate,
+    pub branches: Option<Filter>,
+    pub probes_branches: bool,
     /// `None` is `auto`.
     pub scope: Option<Scope>,
     /// Replaces the size of each table.
@@ -90,6 +93,7 @@ pub struct Plan {
     /// The group of a clock in cgroup scope, against which timed groups in that scope are scaled.
     pub cgroup_clock: Option<usize>,
     pub samplers: Vec<Sampler>,
+    pub probes_branches: bool,
     pub map_entries: Option<usize>,
 }
 
@@ -147,6 +151,7 @@ impl Plan {
             groups: Vec::new(),
             cgroup_clock: None,
             samplers: Vec::new(),
+            probes_branches: request.probes_branches,
             map_entries: request.map_entries,
         };
         let mut planner = Planner { request, trial, plan };
@@ -323,17 +328,37 @@ impl<T: Trial> Planner<'_, T> {
             };
             match self.most_precise(event, Some(rate)) {
                 Ok(event) => {
+                    let (event, rate) = self.with_branches(event, rate);
                     let scope = self.scope(std::slice::from_ref(&event), Some(rate))?;
                     self.plan.heading.events.push(event.name.clone());
                     self.plan.samplers.push(Sampler { event, rate, scope });
                     if by_default {
-                        return Ok(());
+                        failure = Ok(());
+                        break;
                     }
                 }
                 Err(reason) => failure = Err(anyhow!("cannot sample {}: {reason}", event.name)),
             }
         }
-        failure
+        failure?;
+        ensure!(
+            self.request.branches.is_none()
+                || self.plan.samplers.iter().any(|sampler| sampler.event.branch_types != 0),
+            "no sampled event has branch records: they need a hardware event, and Intel LBR, AMD BRS or LbrExtV2, or Arm BRBE, \
+             which few virtual machines have; --probe-branches measures hot branches without them"
+        );
+        Ok(())
+    }
+
+    /// The first way to record branches with the event that opens, or else the event as it is.
+    fn with_branches(&mut self, event: Event, rate: Rate) -> (Event, Rate) {
+        let filter = self.request.branches.filter(|_| event.hardware);
+        let attempts =
+            filter.map(|filter| filter.attempts(&event, rate, self.request.sampled_by_default));
+        let opens = |(event, rate): &(Event, Rate)| {
+            self.trial.open(std::slice::from_ref(event), Some(*rate), Scope::Cpu).is_ok()
+        };
+        attempts.into_iter().flatten().find(opens).unwrap_or((event, rate))
     }
 
     /// Tries the event, and finds the precision that the modifier `P` stands for.

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 
 use agent_common::probe::Probe;
-use agent_common::settings::Settings;
+use agent_common::settings::{Sampler, Settings};
 use anyhow::{Result, ensure};
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
@@ -51,16 +51,27 @@ impl Object {
     }
 
     pub fn load(&self, name: &str) -> Result<Program> {
-        self.load_with(name, &Probe::default(), &[], 0)
+        self.load_with(name, &self.settings, &Probe::default(), &[], 0)
+    }
+
+    pub fn load_sampler(&self, sampler: Sampler) -> Result<Program> {
+        self.load_with("sample", &Settings { sampler, ..self.settings }, &Probe::default(), &[], 0)
     }
 
     /// A tracepoint's program, with maps of its own.
     pub fn load_probe(&self, name: &str, probe: &Probe, maps: &[Map]) -> Result<Program> {
-        self.load_with(name, probe, maps, 0)
+        self.load_with(name, &self.settings, probe, maps, 0)
     }
 
-    fn load_with(&self, name: &str, probe: &Probe, maps: &[Map], btf_id: u32) -> Result<Program> {
-        let (settings, probe) = (bytemuck::bytes_of(&self.settings), bytemuck::bytes_of(probe));
+    fn load_with(
+        &self,
+        name: &str,
+        settings: &Settings,
+        probe: &Probe,
+        maps: &[Map],
+        btf_id: u32,
+    ) -> Result<Program> {
+        let (settings, probe) = (bytemuck::bytes_of(settings), bytemuck::bytes_of(probe));
         self.loader.load(
             name,
             &[("SETTINGS", settings), ("PROBE", probe), (aya_log::LEVEL, &[self.log_level])],
@@ -89,7 +100,9 @@ impl Programs {
             object.load("cgroup_rmdir")?.attach(Some("cgroup_rmdir"))?,
             object.load("cpuhp_exit")?.attach(Some("cpuhp_exit"))?,
             flush.attach(Some("cgroup_attach_task"))?,
-            object.load_with("sched_switch", &Probe::default(), &[], switch_type)?.attach(None)?,
+            object
+                .load_with("sched_switch", &object.settings, &Probe::default(), &[], switch_type)?
+                .attach(None)?,
         ];
         let logs = if object.log_level > 0 {
             Some(EbpfLogger::init_from_id(flush.statistic("prog_id").unwrap_or(0) as u32)?)

@@ -3,14 +3,14 @@
 use std::os::fd::AsFd;
 
 use agent_common::samples::{SampleKey, SampleSum};
-use agent_common::settings::Settings;
+use agent_common::settings::{Sampler, Settings};
 use anyhow::{Context, Result, bail};
 
 use super::events;
 use super::plan::Plan;
 use super::programs::Object;
 use super::shared::Shared;
-use crate::event::Rate;
+use crate::event::{Rate, branches};
 use crate::sys::loader::Program;
 use crate::sys::maps::Map;
 use crate::sys::perf::PerfEvent;
@@ -51,9 +51,19 @@ impl Samples {
     }
 
     pub fn load(&mut self, plan: &Plan, object: &Object) -> Result<()> {
-        self.programs = (0..plan.samplers.len())
-            .map(|index| object.load(&format!("sample_{index}")))
-            .collect::<Result<_>>()?;
+        for (sampler, event) in plan.samplers.iter().zip(0..) {
+            let types = sampler.event.branch_types;
+            let branch_rules = if types == 0 {
+                0
+            } else {
+                branches::rules(types, !sampler.event.modifiers.levels()[1])
+            };
+            self.programs.push(object.load_sampler(Sampler {
+                event,
+                branch_rules,
+                notes_thread: plan.probes_branches.into(),
+            })?);
+        }
         Ok(())
     }
 
@@ -97,11 +107,7 @@ impl Samples {
     }
 
     pub fn drain(&self, generation: u32) -> Result<Vec<(SampleKey, SampleSum)>> {
-        let mut samples = Vec::new();
-        self.tables[generation as usize].drain(|key, sum| {
-            samples.push((bytemuck::pod_read_unaligned(key), bytemuck::pod_read_unaligned(sum)));
-        })?;
-        Ok(samples)
+        self.tables[generation as usize].take_all()
     }
 
     /// Estimates the samples that the kernel skipped in silence, once every event has been closed.

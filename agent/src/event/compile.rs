@@ -1,7 +1,7 @@
 //! Checks `--filter`, `--by` and `--hist` against a tracepoint's fields, and makes its [`Probe`].
 
 use agent_common::limits;
-use agent_common::probe::{ACCEPT, Field, Probe, REJECT, Test, place};
+use agent_common::probe::{ACCEPT, Field, Key, Probe, REJECT, Test, place};
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::filter::{self, Comparison, Expression, Literal, Mistake, Operator};
@@ -68,6 +68,11 @@ impl Tracepoint {
         for (field, name) in self.probe.by.iter_mut().zip(by) {
             *field = self.format.field(name).context("bad --by")?;
         }
+        let bytes: u32 = self.probe.by[..by.len()].iter().map(Field::key_bytes).sum();
+        ensure!(
+            size_of::<Key>() + bytes as usize <= limits::KEY,
+            "--by has room for two long strings"
+        );
         self.probe.by_count = by.len() as u32;
         self.probe.marks_compat = (self.format.name.starts_with("raw_syscalls:")
             && by.iter().any(|name| name == "id"))

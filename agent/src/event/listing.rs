@@ -123,7 +123,7 @@ fn opens(parser: &Parser, entry: &Entry, privileged: bool) -> Option<bool> {
     // The first event of a thread makes the kernel wait for RCU, and that of a CPU does not.
     match PerfEvent::open(
         event.attr(cpu)?,
-        if privileged { Target::Cpu(cpu) } else { Target::ThisThread },
+        if privileged { Target::Cpu(cpu) } else { Target::Thread(0) },
         None,
     ) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => None,

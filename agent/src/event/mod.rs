@@ -1,5 +1,6 @@
 //! Events: what exists, how users name them, and how they are described to the kernel.
 
+pub mod branches;
 pub mod catalogue;
 pub mod compile;
 mod filter;
@@ -76,6 +77,8 @@ pub struct Event {
     /// Whether it needs one of the CPU's few counters.
     pub hardware: bool,
     pub modifiers: Modifiers,
+    /// The `branch_sample_type`, or 0 for no branch records.
+    pub branch_types: u64,
     /// From a `period` or `freq` term.
     pub rate: Option<Rate>,
 }
@@ -111,6 +114,11 @@ impl Event {
         let mut attr = Attr { type_: encoding.kind, config, config3, ..Attr::default() };
         attr.__bindgen_anon_3.config1 = config1;
         attr.__bindgen_anon_4.config2 = config2;
+
+        if self.branch_types != 0 {
+            (attr.sample_type, attr.branch_sample_type) =
+                (abi::PERF_SAMPLE_BRANCH_STACK.into(), self.branch_types);
+        }
 
         let modifiers = self.modifiers;
         let [user, kernel, hypervisor] = modifiers.levels();

@@ -7,9 +7,12 @@ use anstyle::{AnsiColor, Style};
 use super::table::{self, count, file_name, shorten};
 use super::{DIM, HEADING};
 use crate::analysis::annotate::{Histogram, PercentType, Row};
+use crate::analysis::branches::Figures;
+use crate::analysis::percent;
 use crate::names::printable;
 use crate::snapshot::Snapshot;
 
+const BRANCH: Style = AnsiColor::Magenta.on_default();
 /// Instructions shown on each side of the hottest one.
 const AROUND_HOT_SPOT: usize = 10;
 
@@ -92,9 +95,33 @@ fn write_rows(
         let (style, arrow) = (heat(percent), if row.is_jump_target { '>' } else { ' ' });
         let text = printable(row.text.as_deref().unwrap_or_default());
         let line = format!("{share:>8} {:>#7x} {arrow}   {text}", row.offset);
-        writeln!(out, "{style}{}{style:#}", line.trim_end())?;
+        match branch_note(row) {
+            Some(note) => writeln!(out, "{style}{line:56}{style:#} {BRANCH}{note}{BRANCH:#}")?,
+            None => writeln!(out, "{style}{}{style:#}", line.trim_end())?,
+        }
     }
     Ok(())
+}
+
+fn branch_note(row: &Row) -> Option<String> {
+    let Figures { executed, outcomes, cycles, .. } = row.branch?;
+    let taken = match executed {
+        Some(hits) if outcomes.probed > 0 => {
+            format!("taken {:.2}% of {} probed", percent(outcomes.taken, hits), count(hits))
+        }
+        Some(runs) => format!("taken {:.2}% of {}", percent(outcomes.taken, runs), count(runs)),
+        None => format!("taken {} times", count(outcomes.taken)),
+    };
+    let predicted = outcomes
+        .known_mispredicted()
+        .map(|_| format!("predicted {:.2}%", percent(outcomes.predicted, outcomes.taken)));
+    let timing = [
+        cycles.map(|cycles| format!("{cycles:.1} cycles")),
+        row.ipc.map(|ipc| format!("IPC {ipc:.2}")),
+    ];
+    Some(
+        [Some(taken), predicted].into_iter().chain(timing).flatten().collect::<Vec<_>>().join(", "),
+    )
 }
 
 fn source_line(snapshot: &Snapshot, position: u32) -> String {

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use serde::{Serialize, Serializer};
 
 use crate::analysis::annotate::{Histogram, PercentType, Row};
-use crate::analysis::{breakdowns, counters, functions};
-use crate::snapshot::{Datum, Position, Snapshot};
+use crate::analysis::{branches, breakdowns, counters, functions};
+use crate::snapshot::{BranchKind, Datum, Flow, Place, Position, Snapshot};
 
 pub fn write_line(out: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
     // The serializer writes a few bytes at a time, which is too slow through a trait object.
@@ -131,6 +131,48 @@ fn histogram<'a>(snapshot: &'a Snapshot, row: &breakdowns::Breakdown<'a>) -> Bre
 }
 
 #[derive(Serialize)]
+struct End<'a> {
+    object: &'a str,
+    symbol: Option<&'a str>,
+    offset: u64,
+}
+
+#[derive(Serialize)]
+struct Branch<'a> {
+    cgroup: &'a str,
+    event: &'a str,
+    kind: BranchKind,
+    taken: u64,
+    mispredicted: Option<u64>,
+    cycles: Option<f64>,
+    probed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    executed: Option<u64>,
+    from: End<'a>,
+    to: End<'a>,
+}
+
+fn branch<'a>(snapshot: &'a Snapshot, Flow { span, outcomes }: &Flow) -> Branch<'a> {
+    let end = |Place { object, function, offset }| End {
+        object: &snapshot.objects[object as usize].path,
+        symbol: function.map(|function| snapshot.functions[function as usize].name.as_str()),
+        offset,
+    };
+    Branch {
+        cgroup: &snapshot.cgroups[span.cgroup as usize].path,
+        event: &snapshot.events[span.event as usize],
+        kind: span.kind(),
+        taken: outcomes.taken,
+        mispredicted: outcomes.known_mispredicted(),
+        cycles: outcomes.mean_cycles(),
+        probed: outcomes.probed > 0,
+        executed: (outcomes.probed > 0).then_some(outcomes.probed),
+        from: end(span.from),
+        to: end(span.to),
+    }
+}
+
+#[derive(Serialize)]
 struct NotMeasured<'a> {
     event: &'a str,
     reason: &'a str,
@@ -146,7 +188,7 @@ struct Report<'a, C, F> {
     functions: F,
     breakdowns: Vec<Breakdown<'a>>,
     histograms: Vec<Breakdown<'a>>,
-    branches: [(); 0],
+    branches: Vec<Branch<'a>>,
     not_measured: Vec<NotMeasured<'a>>,
     lost: &'a BTreeMap<String, u64>,
     notes: &'a [String],
@@ -186,7 +228,10 @@ pub fn report(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
             .filter(|row| !row.buckets.is_empty())
             .map(|row| histogram(snapshot, row))
             .collect(),
-        branches: [],
+        branches: branches::hottest(snapshot)
+            .into_iter()
+            .map(|edge| branch(snapshot, edge))
+            .collect(),
         not_measured: not_measured
             .iter()
             .map(|it| NotMeasured { event: &it.event, reason: &it.reason })
@@ -238,6 +283,18 @@ struct Instruction<'a> {
     hits: u64,
     period: u64,
     percent: Percent,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    branch: Option<BranchFigures>,
+}
+
+#[derive(Serialize)]
+struct BranchFigures {
+    executed: Option<u64>,
+    taken: u64,
+    mispredicted: Option<u64>,
+    cycles: Option<f64>,
+    ipc: Option<f64>,
+    probed: bool,
 }
 
 fn instruction<'a>(snapshot: &'a Snapshot, histogram: &Histogram, row: Row) -> Instruction<'a> {
@@ -267,6 +324,14 @@ fn instruction<'a>(snapshot: &'a Snapshot, histogram: &Histogram, row: Row) -> I
             local_period: percent(false, false),
             global_period: percent(true, false),
         },
+        branch: row.branch.map(|branch| BranchFigures {
+            executed: branch.executed,
+            taken: branch.outcomes.taken,
+            mispredicted: branch.outcomes.known_mispredicted(),
+            cycles: branch.cycles,
+            ipc: row.ipc,
+            probed: branch.outcomes.probed > 0,
+        }),
         text: row.text,
     }
 }

@@ -1,10 +1,12 @@
 //! Outputs. Each is a function of a snapshot.
 
 pub mod annotation;
+mod branches;
 mod breakdowns;
 pub mod doctor;
 pub mod json;
 pub mod list;
+pub mod pgo;
 pub mod report;
 mod table;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::table::{self, count, file_name, shorten};
-use super::{DIM, HEADING, annotation, breakdowns};
+use super::{DIM, HEADING, annotation, branches, breakdowns};
 use crate::analysis::counters::{self, Row};
 use crate::analysis::{annotate, functions, percent};
 use crate::names::printable;
@@ -15,10 +15,15 @@ use crate::snapshot::{Count, Snapshot};
 const MOST_COLUMNS: usize = 8;
 
 pub fn write(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result<()> {
-    writeln!(out, "{HEADING}Counters over {}{HEADING:#}", table::time(snapshot.duration_ns))?;
-    write_counters(out, snapshot, top)?;
+    if snapshot.counters.is_empty() {
+        writeln!(out, "{HEADING}A recording of {}{HEADING:#}", table::time(snapshot.duration_ns))?;
+    } else {
+        writeln!(out, "{HEADING}Counters over {}{HEADING:#}", table::time(snapshot.duration_ns))?;
+        write_counters(out, snapshot, top)?;
+    }
     breakdowns::write(out, snapshot, top)?;
     write_functions(out, snapshot, top)?;
+    branches::write(out, snapshot, top)?;
     write_hot_spots(out, snapshot)?;
     write_caveats(out, snapshot)
 }
@@ -208,6 +213,9 @@ fn describe_loss(kind: &str) -> &str {
             "tracepoint events of any cgroup, which came while another BPF program was running"
         }
         "unreadable_strings" => "strings that were not in memory; a comparison with one is false",
+        "branches_map" => "branches and runs, as the branches map was full",
+        "perf_records" => "records, as perf's buffer was full",
+        "perf_samples" => "samples that perf or the hardware dropped",
         "unseen_switches" => {
             "context switches that the kernel did not report; the slices around them are inexact"
         }

@@ -8,20 +8,18 @@ use std::rc::Rc;
 
 use object::Object as _;
 
-use super::code::Code;
-use super::contents::{Contents, Parts};
+use super::code::{Code, End, Sampled};
+use super::contents::{self, Contents, Parts};
 use super::linkage::{self, Linkage, Slot};
 use super::root::Root;
-use super::segments::{FileOffset, Segments};
 use super::symbols::{Symbol, Symbols};
 use super::{debug, lines};
 use crate::names;
 use crate::snapshot::builder::Builder;
-use crate::snapshot::{Architecture, Object};
+use crate::snapshot::{Architecture, FileOffset, Object};
 
 struct Parsed {
     object: Object,
-    segments: Segments,
     plt: Vec<Range<u64>>,
     symbols: Symbols,
     /// The file that has the DWARF.
@@ -57,7 +55,7 @@ impl Binary {
             _ => Architecture::Other,
         };
         let (segments, plt, build_id) =
-            (Segments::new(&elf), linkage::plt_sections(&elf), debug::build_id(&elf));
+            (contents::segments(&elf), linkage::plt_sections(&elf), debug::build_id(&elf));
         let debug = match lines::has_dwarf(&elf) {
             true => Some(self.contents.clone()),
             false => debug::separate(&elf, &self.path, &self.root),
@@ -75,18 +73,15 @@ impl Binary {
         let object = Object {
             build_id,
             fingerprint,
+            segments,
             architecture: architecture.into(),
             ..self.bare_object(why_unnamed)
         };
-        Some(Parsed { object, segments, plt, symbols, debug })
+        Some(Parsed { object, plt, symbols, debug })
     }
 
     fn parsed(&self) -> Option<&Parsed> {
         self.parsed.get_or_init(|| self.parse()).as_ref()
-    }
-
-    pub fn address(&self, offset: FileOffset) -> Option<u64> {
-        self.parsed()?.segments.address(offset)
     }
 
     fn linkage(&self) -> Option<&Linkage> {
@@ -98,6 +93,18 @@ impl Binary {
     fn stub(&self, address: u64) -> Option<(Range<u64>, u64)> {
         self.parsed()?.plt.iter().find(|plt| plt.contains(&address))?;
         self.linkage()?.stub(address)
+    }
+}
+
+impl Sampled<Binary> {
+    pub fn at_offset(
+        &mut self,
+        builder: &mut Builder,
+        offset: FileOffset,
+        wants_instruction: bool,
+    ) -> End {
+        let address = self.code.parsed().and_then(|parsed| parsed.object.address(offset));
+        self.end(builder, address, offset.0, wants_instruction)
     }
 }
 
@@ -131,7 +138,7 @@ impl Code for Binary {
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), &'static str> {
-        let offset = self.parsed().and_then(|parsed| parsed.segments.offset(address));
+        let offset = self.parsed().and_then(|parsed| parsed.object.offset(address));
         offset
             .and_then(|FileOffset(offset)| self.contents.read(offset, bytes))
             .ok_or("the file could not be read")

@@ -1,11 +1,11 @@
 //! Puts the functions of an object into the snapshot, whether it is a file or the kernel.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::symbols::Symbol;
-use crate::analysis::disassemble::decode;
+use crate::analysis::disassemble::{Instruction, decode};
 use crate::snapshot::builder::Builder;
-use crate::snapshot::{Function, Object};
+use crate::snapshot::{Function, Object, Place};
 
 const LARGEST_FUNCTION: u64 = 4 << 20;
 
@@ -26,12 +26,29 @@ pub trait Code {
     fn add_lines(&self, _builder: &mut Builder, _functions: &[u32]) {}
 }
 
-/// Where a sample is, in the snapshot's terms.
+/// A place that a sample or a branch has, and the instruction there if it was asked for.
 #[derive(Clone, Copy)]
-pub struct Place {
-    pub object: u32,
-    pub function: Option<u32>,
-    pub offset: u64,
+pub struct End {
+    pub place: Place,
+    /// Decoded as if at the address 0, so that its target is a distance.
+    pub instruction: Option<Instruction>,
+}
+
+impl End {
+    pub fn in_object(object: u32, offset: u64) -> Self {
+        Self { place: Place { object, function: None, offset }, instruction: None }
+    }
+
+    pub fn unnamed(builder: &mut Builder, path: &str, why: &str, offset: u64) -> Self {
+        Self::in_object(
+            builder.object(Object {
+                path: path.into(),
+                why_unnamed: why.into(),
+                ..Object::default()
+            }),
+            offset,
+        )
+    }
 }
 
 /// An object, and those of its functions that have been sampled.
@@ -46,8 +63,32 @@ impl<C: Code> Sampled<C> {
         Self { code, functions: HashMap::new() }
     }
 
-    /// `None` if no function is known there.
-    pub fn place(&mut self, builder: &mut Builder, address: u64) -> Option<Place> {
+    /// `offset` stands for the place if no function is known at `address`.
+    pub fn end(
+        &mut self,
+        builder: &mut Builder,
+        address: Option<u64>,
+        offset: u64,
+        wants_instruction: bool,
+    ) -> End {
+        let unnamed = |builder: &mut Builder, code: &C| {
+            End::in_object(builder.object(code.object(address.unwrap_or(0)).0), offset).place
+        };
+        let place = address
+            .and_then(|address| self.place(builder, address))
+            .unwrap_or_else(|| unnamed(builder, &self.code));
+        let instruction = address.filter(|_| wants_instruction).and_then(|address| {
+            // The longest instruction of x86.
+            let mut bytes = [0; 15];
+            self.code.read(address, &mut bytes).ok()?;
+            decode(builder.snapshot.objects[place.object as usize].architecture(), 0, &bytes)
+                .first()
+                .copied()
+        });
+        End { place, instruction }
+    }
+
+    fn place(&mut self, builder: &mut Builder, address: u64) -> Option<Place> {
         let start = self.code.start(address)?;
         let index = match self.functions.get(&start) {
             Some(index) => *index,
@@ -86,10 +127,10 @@ impl<C: Code> Sampled<C> {
     }
 
     /// Gives the chosen functions their source lines, and the names of what they refer to.
-    pub fn describe(&self, builder: &mut Builder, chosen: impl Fn(u32) -> bool) {
+    pub fn describe(&self, builder: &mut Builder, chosen: &HashSet<u32>) {
         let mut described = Vec::new();
         let mut names = HashMap::new();
-        for (&start, &index) in self.functions.iter().filter(|(_, index)| chosen(**index)) {
+        for (&start, &index) in self.functions.iter().filter(|(_, index)| chosen.contains(index)) {
             let function = &mut builder.snapshot.functions[index as usize];
             let architecture = builder.snapshot.objects[function.object as usize].architecture();
             let mut references = Vec::new();

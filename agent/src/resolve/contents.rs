@@ -8,7 +8,9 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::rc::Rc;
 
-use object::{ReadCache, ReadCacheOps, ReadRef};
+use object::{ObjectSegment, ReadCache, ReadCacheOps, ReadRef};
+
+use crate::snapshot::Segment;
 
 /// The largest table or section that is read.
 pub const LARGEST_PART: u64 = 512 << 20;
@@ -77,6 +79,19 @@ impl Contents {
         }
         Some(hash.finalize())
     }
+}
+
+pub fn segments<'a>(elf: &impl object::Object<'a>) -> Vec<Segment> {
+    let segments = elf.segments().map(|segment| {
+        let (offset, size) = segment.file_range();
+        Segment {
+            offset,
+            address: segment.address(),
+            size,
+            executable: segment.permissions().executable(),
+        }
+    });
+    segments.collect()
 }
 
 struct Cursor(Rc<Contents>, u64);

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use object::Object;
+use object::{Object, ObjectSection};
 
 use super::contents::{Contents, Elf, Parts};
 use super::root::Root;
@@ -14,6 +14,11 @@ const DEBUG: &str = "/usr/lib/debug";
 
 pub fn build_id(elf: &Elf) -> Vec<u8> {
     elf.build_id().ok().flatten().unwrap_or_default().into()
+}
+
+/// A debug file has the build id of its program, but not the code.
+pub fn has_code(elf: &Elf) -> bool {
+    elf.section_by_name(".text").is_none_or(|text| text.file_range().is_some())
 }
 
 fn by_build_id(id: &[u8]) -> Option<PathBuf> {

@@ -64,8 +64,8 @@ pub struct Files {
 }
 
 /// The path without the kernel's mark of a deleted file.
-pub fn plain_path(region: &Region) -> &Path {
-    let path = region.path.as_os_str().as_bytes();
+pub fn plain_path(path: &Path) -> &Path {
+    let path = path.as_os_str().as_bytes();
     Path::new(OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)))
 }
 
@@ -74,7 +74,7 @@ pub fn has_file(region: &Region) -> bool {
     region.file.inode != 0 || (region.path == *VDSO && region.addresses.start >> 32 != 0)
 }
 
-fn copy_own_vdso() -> Option<File> {
+pub fn copy_own_vdso() -> Option<File> {
     let vdso = process::regions(std::process::id())?
         .into_iter()
         .find(|region| region.path == *VDSO)?
@@ -135,7 +135,7 @@ impl Files {
                 let (file, root) = self.find(pid, region, host)?;
                 let binary = Sampled::new(Binary::new(
                     Contents::new(file)?,
-                    plain_path(region).into(),
+                    plain_path(&region.path).into(),
                     root,
                 ));
                 self.opened += 1;
@@ -201,7 +201,7 @@ impl Files {
         );
         roots
             .into_iter()
-            .find_map(|root| Some((root.open(plain_path(region)).filter(&mut is_it)?, root)))
+            .find_map(|root| Some((root.open(plain_path(&region.path)).filter(&mut is_it)?, root)))
     }
 
     /// Closes the files that no process needs, and then the least used if too many remain.

@@ -7,11 +7,12 @@ use std::os::unix::fs::FileExt;
 
 use object::ReadCache;
 
-use super::code::Code;
+use super::code::{Code, End, Sampled};
+use super::contents;
 use super::demangle::demangle;
-use super::segments::{FileOffset, Segments};
 use super::symbols::Symbol;
-use crate::snapshot::{Architecture, Object};
+use crate::snapshot::builder::Builder;
+use crate::snapshot::{Architecture, FileOffset, Object};
 
 const ARCHITECTURE: Architecture =
     if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::X86_64 };
@@ -34,13 +35,13 @@ pub struct Kernel {
     names: Vec<u8>,
     /// Each name with its lowest address. The first is the kernel itself.
     modules: Vec<(String, u64)>,
-    kcore: Option<(File, Segments)>,
+    kcore: Option<(File, Object)>,
 }
 
-fn open_kcore() -> Option<(File, Segments)> {
+fn open_kcore() -> Option<(File, Object)> {
     let parts = ReadCache::new(File::open("/proc/kcore").ok()?);
-    let segments = Segments::new(&object::File::parse(&parts).ok()?);
-    Some((parts.into_inner(), segments))
+    let segments = contents::segments(&object::File::parse(&parts).ok()?);
+    Some((parts.into_inner(), Object { segments, ..Object::default() }))
 }
 
 impl Kernel {
@@ -126,6 +127,18 @@ impl Kernel {
     }
 }
 
+impl Sampled<Kernel> {
+    /// An address without a symbol has the offset 0: its own would tell where the kernel is.
+    pub fn in_kernel(
+        &mut self,
+        builder: &mut Builder,
+        address: u64,
+        wants_instruction: bool,
+    ) -> End {
+        self.end(builder, Some(address), 0, wants_instruction)
+    }
+}
+
 impl Code for Kernel {
     fn start(&self, address: u64) -> Option<u64> {
         Some(self.locate(address)?.0.address)
@@ -148,7 +161,16 @@ impl Code for Kernel {
             false => "the address is not in /proc/kallsyms",
         };
         let architecture = ARCHITECTURE.into();
-        (Object { path, architecture, why_unnamed: why_unnamed.into(), ..Object::default() }, base)
+        (
+            Object {
+                path,
+                architecture,
+                why_unnamed: why_unnamed.into(),
+                is_kernel: true,
+                ..Object::default()
+            },
+            base,
+        )
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), &'static str> {

@@ -7,8 +7,8 @@ use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationT
 
 use super::contents::Elf;
 use super::demangle::demangle;
-use crate::analysis::disassemble::{Flow, decode};
-use crate::snapshot::Architecture;
+use crate::analysis::disassemble::decode;
+use crate::snapshot::{Architecture, BranchKind};
 
 /// What the dynamic linker puts into a slot of the GOT.
 pub enum Slot {
@@ -63,12 +63,12 @@ impl Linkage {
         let (mut start, mut slot) = (None, None);
         for instruction in decode(architecture, address, code) {
             let here = address.wrapping_add(instruction.offset);
-            if start.is_none() && instruction.flow == Flow::Padding {
+            if start.is_none() && instruction.is_padding {
                 continue;
             }
             let first = *start.get_or_insert(here);
             slot = instruction.memory.or(slot);
-            if instruction.flow == Flow::Jump {
+            if matches!(instruction.kind, Some(BranchKind::Uncond | BranchKind::Ind)) {
                 let end = here.wrapping_add(instruction.length);
                 self.stubs.extend(slot.map(|slot| (first, (end, slot))));
                 (start, slot) = (None, None);

@@ -1,7 +1,13 @@
 //! What the resolver is told about processes.
 
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+
+use bytes::{Buf, TryGetError};
+
+use crate::sys::perf::abi;
 
 /// A mapped file, as the kernel identifies it. On overlayfs and btrfs `stat` gives other numbers.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
@@ -48,4 +54,48 @@ pub struct Record {
 pub trait RecordSource {
     /// Every record up to this moment that has not yet been taken, in any order.
     fn take(&self) -> Vec<Record>;
+}
+
+/// Reads a perf record, from a ring or a file. `None` if it changes no process's code.
+pub fn parse(kind: u32, misc: u16, mut body: &[u8]) -> Result<Option<(u32, Change)>, TryGetError> {
+    use abi::{
+        PERF_RECORD_COMM, PERF_RECORD_EXIT, PERF_RECORD_FORK, PERF_RECORD_MMAP, PERF_RECORD_MMAP2,
+    };
+    if ![PERF_RECORD_MMAP, PERF_RECORD_MMAP2, PERF_RECORD_COMM, PERF_RECORD_FORK, PERF_RECORD_EXIT]
+        .contains(&kind)
+    {
+        return Ok(None);
+    }
+    let (pid, second) = (body.try_get_u32_le()?, body.try_get_u32_le()?);
+    // The one bit marks a mapping of data, a name that `exec` set, and a fork that perf made up.
+    let is_marked = u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0;
+    let change = match kind {
+        PERF_RECORD_MMAP | PERF_RECORD_MMAP2 if !is_marked => {
+            let (start, length, offset) =
+                (body.try_get_u64_le()?, body.try_get_u64_le()?, body.try_get_u64_le()?);
+            let mut file = FileId::default();
+            if kind == PERF_RECORD_MMAP2 {
+                let device = (body.try_get_u32_le()?, body.try_get_u32_le()?);
+                file = FileId {
+                    device,
+                    inode: body.try_get_u64_le()?,
+                    generation: Some(body.try_get_u64_le()?),
+                };
+                let _protection_and_flags = body.try_get_u64_le()?;
+            }
+            let path = OsStr::from_bytes(crate::names::until_nul(body)).into();
+            Change::Map(Region {
+                addresses: start..start.saturating_add(length),
+                offset,
+                file,
+                path,
+            })
+        }
+        PERF_RECORD_COMM if is_marked => Change::Exec,
+        // A new thread has its parent's process id.
+        PERF_RECORD_FORK if pid != second && !is_marked => Change::Fork { parent: second },
+        PERF_RECORD_EXIT if pid == body.try_get_u32_le()? => Change::Exit,
+        _ => return Ok(None),
+    };
+    Ok(Some((pid, change)))
 }

@@ -23,11 +23,7 @@ pub struct Mapping<B> {
     pub attached: B,
 }
 
-impl<B: Default> Mapping<B> {
-    fn new(region: Region, time: Option<u64>) -> Rc<Self> {
-        Rc::new(Self { region, time, attached: B::default() })
-    }
-
+impl<B> Mapping<B> {
     pub fn file_offset(&self, address: u64) -> u64 {
         address.wrapping_sub(self.region.addresses.start).wrapping_add(self.region.offset)
     }
@@ -82,10 +78,16 @@ pub struct Spaces<B> {
 }
 
 impl<B: Default> Spaces<B> {
-    pub fn add(&mut self, Record { time, pid, change }: Record) {
+    pub fn add(&mut self, record: Record) {
+        self.add_with(record, B::default());
+    }
+
+    pub fn add_with(&mut self, Record { time, pid, change }: Record, attached: B) {
         let (pid, step) = match change {
             Change::Map(region) if region.addresses.is_empty() => return,
-            Change::Map(region) => (pid, Step::Map(Mapping::new(region, Some(time)))),
+            Change::Map(region) => {
+                (pid, Step::Map(Rc::new(Mapping { region, time: Some(time), attached })))
+            }
             gap @ Change::Gap { .. } => (EVERY_PROCESS, Step::Other(gap)),
             other => (pid, Step::Other(other)),
         };
@@ -204,7 +206,10 @@ impl<B: Default> Spaces<B> {
         }
         let mut ranges = RangeMap::new();
         for region in regions.into_iter().filter(|region| !region.addresses.is_empty()) {
-            ranges.insert(region.addresses.clone(), Placed(Mapping::new(region, None), 0));
+            ranges.insert(
+                region.addresses.clone(),
+                Placed(Rc::new(Mapping { region, time: None, attached: B::default() }), 0),
+            );
         }
         for (_, step) in self.steps(pid) {
             if let Step::Map(newer) = step {

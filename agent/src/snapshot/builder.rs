@@ -1,9 +1,13 @@
 //! Collects the parts of a snapshot, and stores each of them once.
 
-use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 
-use super::{Cgroup, Count, Function, Object, Position, Sample, Snapshot, Source, Tally};
+use foldhash::HashMap;
+
+use super::{
+    Cgroup, Count, Flow, Function, Object, Outcomes, Place, Position, Sample, Snapshot, Source,
+    Span, Tally,
+};
 
 /// A field such as an address has no end of values, and memory has.
 const MOST_TALLIES: usize = 500_000;
@@ -21,6 +25,10 @@ pub struct Builder {
     samples: HashMap<Sample, u32>,
     /// The count of each tally, by the tally with no count.
     tallies: HashMap<Tally, u64>,
+    /// By event and function.
+    periods: HashMap<(u32, u32), u64>,
+    edges: HashMap<Span, Outcomes>,
+    runs: HashMap<Span, Outcomes>,
     hasher: RandomState,
 }
 
@@ -83,12 +91,29 @@ impl Builder {
         intern(&mut self.positions, &mut self.snapshot.positions, position, Position::clone)
     }
 
-    pub fn add_sample(&mut self, sample: Sample) {
-        let place = Sample { hits: 0, period: 0, ..sample };
-        let index = intern(&mut self.samples, &mut self.snapshot.samples, place, |place| *place);
+    /// Adds the event, cgroup, hits and period of `sample` at a place.
+    pub fn add_sample(&mut self, Place { object, function, offset }: Place, sample: Sample) {
+        let key = Sample { object, function, offset, hits: 0, period: 0, ..sample };
+        let index = intern(&mut self.samples, &mut self.snapshot.samples, key, |key| *key);
         let sum = &mut self.snapshot.samples[index as usize];
-        sum.hits += sample.hits;
-        sum.period += sample.period;
+        (sum.hits, sum.period) = (sum.hits + sample.hits, sum.period.saturating_add(sample.period));
+        if let Some(function) = function {
+            let period = self.periods.entry((sample.event, function)).or_default();
+            *period = period.saturating_add(sample.period);
+        }
+    }
+
+    /// Of a function's samples so far.
+    pub fn period(&self, event: u32, function: u32) -> u64 {
+        self.periods.get(&(event, function)).copied().unwrap_or(0)
+    }
+
+    pub fn add_edge(&mut self, span: Span, outcomes: Outcomes) {
+        *self.edges.entry(span).or_default() += outcomes;
+    }
+
+    pub fn add_run(&mut self, span: Span, outcomes: Outcomes) {
+        *self.runs.entry(span).or_default() += outcomes;
     }
 
     pub fn add_tally(&mut self, path: &str, tally: Tally) {
@@ -103,6 +128,12 @@ impl Builder {
     pub fn finish(mut self) -> Snapshot {
         self.snapshot.tallies =
             self.tallies.into_iter().map(|(tally, count)| Tally { count, ..tally }).collect();
+        for (flows, sums) in
+            [(&mut self.snapshot.edges, self.edges), (&mut self.snapshot.runs, self.runs)]
+        {
+            flows.extend(sums.into_iter().map(|(span, outcomes)| Flow { span, outcomes }));
+            flows.sort_unstable_by_key(|flow| flow.span);
+        }
         // Sorted samples compress better.
         self.snapshot.samples.sort_unstable();
         self.snapshot

@@ -34,7 +34,7 @@ pub fn read(mut from: impl Read) -> Result<Snapshot> {
         _ if header.starts_with(MAGIC) || MAGIC.starts_with(&header) => {
             bail!("it is truncated; {REMEDY}")
         }
-        _ => bail!("it is not a snapshot; `agent trace -o FILE` makes one"),
+        _ => bail!("it is not a snapshot or a perf.data; `agent trace -o FILE` makes one"),
     };
     ensure!(
         version == VERSION,

@@ -1,9 +1,12 @@
 //! The result of a trace. Every report is a function of a [`Snapshot`].
 
+mod branch;
 pub mod builder;
 mod count;
 pub mod file;
 mod model;
+pub mod perf_data;
 mod validate;
 
+pub use branch::*;
 pub use model::*;

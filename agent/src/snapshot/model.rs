@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 
 use prost::{Enumeration, Message, Oneof};
 
+use super::{Flow, Place, Segment};
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Snapshot {
     #[prost(int64, tag = "1")]
@@ -44,6 +46,11 @@ pub struct Snapshot {
     pub notes: Vec<String>,
     #[prost(message, repeated, tag = "17")]
     pub tallies: Vec<Tally>,
+    #[prost(message, repeated, tag = "18")]
+    pub edges: Vec<Flow>,
+    /// Only from stacks that had every taken branch.
+    #[prost(message, repeated, tag = "19")]
+    pub runs: Vec<Flow>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -149,6 +156,10 @@ pub struct Object {
     /// Tells apart the files at one path that have no build id.
     #[prost(uint32, tag = "5")]
     pub fingerprint: u32,
+    #[prost(message, repeated, tag = "6")]
+    pub segments: Vec<Segment>,
+    #[prost(bool, tag = "7")]
+    pub is_kernel: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Enumeration)]
@@ -241,6 +252,12 @@ pub struct NotMeasured {
     pub event: String,
     #[prost(string, tag = "2")]
     pub reason: String,
+}
+
+impl Sample {
+    pub fn place(&self) -> Place {
+        Place { object: self.object, function: self.function, offset: self.offset }
+    }
 }
 
 impl Snapshot {

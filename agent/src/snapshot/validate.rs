@@ -3,13 +3,18 @@
 use agent_common::probe::BUCKETS;
 use anyhow::{Result, ensure};
 
-use super::Snapshot;
+use super::{Flow, Place, Snapshot};
 
 fn has<T>(list: &[T], index: u32) -> bool {
     (index as usize) < list.len()
 }
 
 impl Snapshot {
+    fn has_place(&self, place: Place) -> bool {
+        has(&self.objects, place.object)
+            && place.function.is_none_or(|function| has(&self.functions, function))
+    }
+
     /// Every index is in range, chains of callers end, and sums of samples fit in 64 bits.
     pub fn validate(&self) -> Result<()> {
         for ratio in &self.ratios {
@@ -49,12 +54,18 @@ impl Snapshot {
         }
         let events = self.tallies.iter().try_fold(0_u64, |sum, tally| sum.checked_add(tally.count));
         ensure!(events.is_some(), "its breakdowns add up to more than 64 bits");
+        for Flow { span, .. } in self.edges.iter().chain(&self.runs) {
+            let known = has(&self.events, span.event) && has(&self.cgroups, span.cgroup);
+            ensure!(
+                known && self.has_place(span.from) && self.has_place(span.to),
+                "a branch refers to something that is missing"
+            );
+        }
         let mut sums = Some((0_u64, 0_u64));
         for sample in &self.samples {
             let known = has(&self.events, sample.event)
                 && has(&self.cgroups, sample.cgroup)
-                && has(&self.objects, sample.object)
-                && sample.function.is_none_or(|function| has(&self.functions, function));
+                && self.has_place(sample.place());
             ensure!(known, "a sample refers to something that is missing");
             sums = sums.and_then(|sums| {
                 sums.0.checked_add(sample.hits).zip(sums.1.checked_add(sample.period))

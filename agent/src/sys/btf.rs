@@ -146,6 +146,7 @@ fn look_up(btf: &Btf, cgroup_v1: bool) -> Result<Offsets> {
     Ok(Offsets {
         task_cgroups: task.field("cgroups")?,
         task_tgid: task.field("tgid")?,
+        task_pid: task.field("pid")?,
         task_group_leader: task.field("group_leader")?,
         task_start_time: task.field("start_time")?,
         task_exec_id: task.field("self_exec_id")?,

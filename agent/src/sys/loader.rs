@@ -99,8 +99,7 @@ impl Loader {
         self.submit(name, program, function, btf_id, &mut []).map(Program).map_err(|error| {
             let mut log = vec![0; 16 << 20];
             let _ = self.submit(name, program, function, btf_id, &mut log);
-            let log =
-                String::from_utf8_lossy(log.split(|byte| *byte == 0).next().unwrap_or_default());
+            let log = String::from_utf8_lossy(crate::names::until_nul(&log));
             log::debug!("the verifier's log of {name}:\n{log}");
             // The last line has only statistics.
             let reason = log.lines().rev().nth(1).unwrap_or_default();

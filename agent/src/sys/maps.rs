@@ -109,6 +109,15 @@ impl Map {
         let _ = self.change(bpf_cmd::BPF_MAP_DELETE_ELEM, bytemuck::bytes_of(&key), None);
     }
 
+    /// Empties a hash map.
+    pub fn take_all<K: Pod, V: Pod>(&self) -> Result<Vec<(K, V)>> {
+        let mut entries = Vec::new();
+        self.drain(|key, value| {
+            entries.push((bytemuck::pod_read_unaligned(key), bytemuck::pod_read_unaligned(value)))
+        })?;
+        Ok(entries)
+    }
+
     /// Empties a hash map, and passes each key and value to `visit`.
     pub fn drain(&self, mut visit: impl FnMut(&[u8], &[u8])) -> Result<()> {
         let mut keys = vec![0_u8; BATCH * self.key_size];

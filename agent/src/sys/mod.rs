@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "this module exists to hold it")]
 
 mod bpf;
+pub mod breakpoint;
 pub mod btf;
 pub mod clock;
 pub mod loader;

@@ -18,7 +18,8 @@ pub type Attr = abi::perf_event_attr;
 pub enum Target<'a> {
     Cpu(u32),
     Cgroup(BorrowedFd<'a>, u32),
-    ThisThread,
+    /// 0 is the calling thread.
+    Thread(u32),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,7 +43,7 @@ impl PerfEvent {
             Target::Cgroup(directory, cpu) => {
                 (directory.as_raw_fd(), cpu as i32, abi::PERF_FLAG_PID_CGROUP)
             }
-            Target::ThisThread => (0, -1, 0),
+            Target::Thread(id) => (id as i32, -1, 0),
         };
         let leader = leader.map_or(-1, |leader| leader.0.as_raw_fd());
         let flags = (flag | abi::PERF_FLAG_FD_CLOEXEC).into();
@@ -56,6 +57,12 @@ impl PerfEvent {
     pub fn enable(&self) -> io::Result<()> {
         // SAFETY: the argument is not a pointer.
         check(unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    /// Enables it until it has overflowed so many times.
+    pub fn enable_for(&self, overflows: u32) -> io::Result<()> {
+        // SAFETY: the argument is not a pointer.
+        check(unsafe { ioctls::REFRESH(self.0.as_raw_fd(), overflows as i32) }).map(drop)
     }
 
     pub fn disable(&self) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Tests of the real binary on the real kernel. The same ones run on every rig.
 
 mod annotate;
+mod branches;
 mod cgroups;
 mod command;
 mod counters;
@@ -8,11 +9,13 @@ mod doctor;
 mod errors;
 mod filters;
 mod host;
+mod imports;
 mod list;
 mod names;
 mod peers;
 mod pids;
 mod pmu;
+mod recordings;
 mod samples;
 mod snapshots;
 mod tracepoints;
@@ -95,6 +98,9 @@ fn main() {
         tracepoints::TESTS,
         filters::TESTS,
         pids::TESTS,
+        branches::TESTS,
+        imports::TESTS,
+        recordings::TESTS,
         command::TESTS,
         errors::TESTS,
         doctor::TESTS,

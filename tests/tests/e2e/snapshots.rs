@@ -128,7 +128,7 @@ fn an_existing_file_is_replaced_whole_or_not_at_all() {
             .output()
             .unwrap();
     assert!(
-        String::from_utf8_lossy(&failed.stderr).contains("cannot save")
+        String::from_utf8_lossy(&failed.stderr).contains("cannot save to")
             && failed.status.code() == Some(1),
         "{failed:?}"
     );

@@ -88,7 +88,7 @@ fn strings_of_each_kind_are_matched() {
     let steps = format!("pin=0 open=3:/absent name=7-up open=5:{long} name=other run=2");
     let (report, path) = trace(&format!("{options} -e {OPEN} --by filename"), &steps);
     assert_eq!(counts(&report, &path)[..5], filters.map(|(_, _, count)| count));
-    assert_eq!(breakdown(&report, json!({ "filename": format!("{}…", &long[..255]) }))["count"], 5);
+    assert_eq!(breakdown(&report, json!({ "filename": format!("{}…", &long[..223]) }))["count"], 5);
 }
 
 fn the_largest_filter_and_key_pass_the_verifier() {

@@ -5,7 +5,8 @@ use std::time::Instant;
 use agent_tests::agent::{Trace, agent};
 use agent_tests::cgroup::Cgroup;
 use agent_tests::real::{self, Redis};
-use agent_tests::workload::Process;
+use agent_tests::stepper::{self, Steps};
+use agent_tests::workload::{self, Process};
 use agent_tests::{Scratch, command};
 
 use crate::table::{Compare, race};
@@ -165,6 +166,58 @@ pub fn list() {
             &[
                 ("perf", &|| run(command(&format!("perf list {patterns}")))),
                 ("agent", &|| run(agent(&format!("list {patterns}")))),
+            ],
+        );
+    }
+}
+
+pub fn import() {
+    const SIZE: u64 = 200_000_000;
+    let (server, client, scratch) = (Cgroup::default(), Cgroup::default(), Scratch::default());
+    let (chains, stacks) = (format!("{scratch}/chains.data"), format!("{scratch}/stacks.data"));
+    let redis = Redis::start(&server, "");
+    let (load, pid) = (redis.load(&client), redis.server.0.id());
+    let record = format!(
+        "perf record -q -N -g -e cpu-clock -F 50000 -p {pid} --max-size {}M -o {chains}",
+        SIZE / 1_000_000
+    );
+    agent_tests::output(&mut command(&record));
+    drop(load);
+    let steps = Steps::record(&mut command(&format!("{} stepped=2000", workload::path())));
+    let once = steps.perf_data(stepper::ANY, 1).len() as u64;
+    std::fs::write(&stacks, steps.perf_data(stepper::ANY, (SIZE / once) as usize + 1)).unwrap();
+
+    for (name, file, symbol) in [
+        ("call chains of redis", &chains, "dictFind"),
+        ("branch stacks", &stacks, "thirty_percent"),
+    ] {
+        let size = std::fs::metadata(file).unwrap().len() / 1_000_000;
+        let run = |mut command: std::process::Command| {
+            let usage = Usage::of(&mut command);
+            assert!(usage.output.contains(symbol));
+            [usage.wall_ms, usage.memory_mib]
+        };
+        // perf is spared the call chains, which the agent's report does not show.
+        race(
+            &format!("report of {size} MB of {name}"),
+            ["ms of wall", "MiB"],
+            3,
+            Compare::Ratio,
+            &[
+                ("perf", &|| {
+                    run(command(&format!("perf report --stdio --no-children -g none -i {file}")))
+                }),
+                ("agent", &|| run(agent(&format!("report {file} --top 200")))),
+            ],
+        );
+        race(
+            &format!("annotate of {size} MB of {name}"),
+            ["ms of wall", "MiB"],
+            3,
+            Compare::Ratio,
+            &[
+                ("perf", &|| run(command(&format!("perf annotate --stdio -i {file} -s {symbol}")))),
+                ("agent", &|| run(agent(&format!("annotate {file} {symbol}")))),
             ],
         );
     }

@@ -16,11 +16,13 @@ fn main() {
     // perf and bpftrace need tracefs, and would mount it on the host.
     peers::mount_tracefs_privately();
     let filter = std::env::args().nth(1).unwrap_or_default();
-    let benchmarks: [(&str, fn()); 9] = [
+    let benchmarks: [(&str, fn()); 11] = [
         ("switch", overhead::switch),
         ("throughput", overhead::throughput),
         ("tracepoint", overhead::tracepoint),
         ("hardware", overhead::hardware),
+        ("probes", overhead::probes),
+        ("import", answer::import),
         ("redis", answer::redis),
         ("rustc", answer::rustc),
         ("start", answer::start),

@@ -1,6 +1,6 @@
 //! What tracing costs the workload.
 
-use agent_tests::agent::Trace;
+use agent_tests::agent::{Trace, number};
 use agent_tests::cgroup::Cgroup;
 use agent_tests::real::Redis;
 use agent_tests::rig::Feature;
@@ -187,6 +187,34 @@ pub fn tracepoint() {
                 let (cost, calls) = close();
                 checked(cost, trace.stop().own(&cgroup.path, event), calls)
             }),
+        ],
+    );
+}
+
+pub fn probes() {
+    let cgroup = Cgroup::default();
+    let run = |options: &str, least_hits: u64| {
+        let trace = Trace::start(&format!("--cgroup {cgroup} {options}"));
+        let printed = output(
+            cgroup.adopt(&mut command(&format!("{} pin=1 time-thirty=4000", workload::path()))),
+        );
+        let hits = trace
+            .stop()
+            .list("branches")
+            .iter()
+            .map(|branch| number(&branch["executed"]))
+            .sum::<u64>();
+        assert!(hits >= least_hits, "{hits} hits");
+        [printed.trim().parse().unwrap()]
+    };
+    race(
+        "The time that a loop of branches loses to interruptions",
+        ["per mille"],
+        5,
+        Compare::Ratio,
+        &[
+            ("agent trace", &|| run("", 0)),
+            ("agent trace --probe-branches", &|| run("--probe-branches", 1000)),
         ],
     );
 }

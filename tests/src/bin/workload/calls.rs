@@ -98,3 +98,22 @@ pub fn echo() {
         rustix::io::write(std::io::stdout(), &[0]).unwrap();
     }
 }
+
+/// Repeats a microsecond of work, and prints the thousandths of the time that went in the turns
+/// that took three times as long as the usual one. A neighbour's noise slows all turns alike.
+pub fn time_interruptions(milliseconds: u64, work: impl Fn()) {
+    let (mut turns, start) = (vec![1_u32; 20_000_000], Instant::now());
+    let (mut before, mut count) = (start, 0);
+    while before - start < std::time::Duration::from_millis(milliseconds) && count < turns.len() {
+        work();
+        let now = Instant::now();
+        (turns[count], before, count) = ((now - before).as_nanos() as u32, now, count + 1);
+    }
+    let usual = *turns[..count].select_nth_unstable(count / 2).1;
+    let lost: u64 = turns[..count]
+        .iter()
+        .filter(|turn| **turn > 3 * usual)
+        .map(|turn| u64::from(turn - usual))
+        .sum();
+    println!("{}", 1000.0 * lost as f64 / (before - start).as_nanos() as f64);
+}

@@ -50,6 +50,30 @@ extern "C" fn hot_thirty(unit: u64) {
     count_down(30 * unit);
 }
 
+/// Its first conditional branch is taken in three turns of each ten, and the other in all but one.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn thirty_percent(turns: u64) {
+    // Three bits of each ten are set, and it is rotated by one at each turn.
+    let pattern: u64 = 0b00_1001_0001;
+    // SAFETY: the loop touches only its own registers and the flags.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "2: mov {bit}, {pattern}", "shr {pattern}, 1", "and {bit}, 1", "shl {bit}, 9", "or {pattern}, {bit}", "test {bit}, {bit}",
+
+            "jnz 3f", "nop", "3: dec {turns}", "jnz 2b",
+            pattern = inout(reg) pattern => _, turns = inout(reg) turns => _, bit = out(reg) _, options(nomem, nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "2: ands {bit}, {pattern}, #1", "lsr {pattern}, {pattern}, #1", "orr {pattern}, {pattern}, {bit}, lsl #9",
+            "b.ne 3f", "nop", "3: subs {turns}, {turns}, #1", "b.ne 2b",
+            pattern = inout(reg) pattern => _, turns = inout(reg) turns => _, bit = out(reg) _, options(nomem, nostack),
+        );
+    }
+}
+
 pub fn split() {
     // The length varies, so that the samples cannot keep step with it.
     let unit = 500 + clock_gettime(ClockId::Monotonic).tv_nsec as u64 % 499;

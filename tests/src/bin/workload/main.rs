@@ -38,6 +38,9 @@ fn run(steps: &[String]) {
             "kernel" => code::for_milliseconds(number(), code::in_kernel),
             "anonymous" => code::in_anonymous_memory(number()),
             "library" => code::in_library(value),
+            "thirty" => code::for_milliseconds(number(), || code::thirty_percent(20_000)),
+            // That many turns under the parent's ptrace, and then the end.
+            "stepped" => system::under_ptrace(|| code::thirty_percent(number())),
             // Twice that many instructions.
             "loop" => code::spin(number()),
 
@@ -59,6 +62,7 @@ fn run(steps: &[String]) {
             "count-closes" => calls::count_own_closes(number()),
             "time-close" => calls::time_close(number() as i32),
             "time-switch" => calls::time_switch(value),
+            "time-thirty" => calls::time_interruptions(number(), || code::thirty_percent(500)),
             "echo" => calls::echo(),
             "cat" => print!("{}", std::fs::read_to_string(value).unwrap()),
 

@@ -95,3 +95,14 @@ pub fn end_this_thread() {
     // SAFETY: nothing of this thread is in use by the other.
     unsafe { libc::syscall(libc::SYS_exit, 0) };
 }
+
+/// The end is abrupt, since arm64's atomic operations never finish when they are single-stepped.
+pub fn under_ptrace(work: impl FnOnce()) -> ! {
+    // SAFETY: none of these calls takes a pointer that it uses.
+    unsafe {
+        libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0);
+        libc::kill(libc::getpid(), libc::SIGSTOP);
+        work();
+        libc::_exit(0)
+    }
+}

@@ -1,0 +1,261 @@
+//! Resolves the samples and branches of a running trace.
+
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use agent_common::branches::{BranchKey, BranchSum, shape};
+use agent_common::samples::{SampleKey, SampleSum, is_kernel};
+
+use super::code::{End, Sampled};
+use super::files::{self, Files};
+use super::host::Host;
+use super::kernel::Kernel;
+use super::records::RecordSource;
+use super::spaces::Spaces;
+use super::targets::{self, Target};
+use super::{Detail, process, spans};
+use crate::analysis::disassemble::holds;
+use crate::names;
+use crate::snapshot::builder::Builder;
+use crate::snapshot::{BranchKind, FileOffset, Outcomes, Sample, Span};
+use crate::sys::clock;
+
+enum Item {
+    Sample(SampleKey, SampleSum),
+    Branch(BranchKey, BranchSum),
+}
+
+pub struct Resolver<R> {
+    pub builder: Builder,
+    detail: Detail,
+    /// For each event, the kind of every branch if it records only one.
+    implied_kinds: Vec<Option<BranchKind>>,
+    host: Host<R>,
+    files: Files,
+    kernel: Option<Sampled<Kernel>>,
+    /// Reading the kernel's symbols takes long enough for a process to come and go, so a thread
+    /// does it while the samples wait.
+    loading_kernel: Option<JoinHandle<Kernel>>,
+    in_kernel: Vec<(u64, Sample)>,
+}
+
+impl<R: RecordSource> Resolver<R> {
+    pub fn new(
+        builder: Builder,
+        records: R,
+        detail: Detail,
+        implied_kinds: Vec<Option<BranchKind>>,
+    ) -> Self {
+        let (host, files) = (Host { records, spaces: Spaces::default() }, Files::default());
+        Self {
+            builder,
+            detail,
+            implied_kinds,
+            host,
+            files,
+            kernel: None,
+            loading_kernel: None,
+            in_kernel: Vec::new(),
+        }
+    }
+
+    /// Opens the files of a process that has had its first sample, since it may soon be gone.
+    pub fn first_sight(&mut self, pid: u32) {
+        self.host.catch_up();
+        let mut lineage = self.host.spaces.lineage(pid);
+        if let Some(unlisted) = lineage.unlisted {
+            self.host.list(unlisted);
+            lineage = self.host.spaces.lineage(pid);
+        }
+        for mapping in lineage.mappings.iter().filter(|mapping| files::has_file(&mapping.region)) {
+            self.make_room();
+            self.files.get(pid, mapping, &mut self.host);
+        }
+    }
+
+    /// Adds an interval. No later one has anything from before `end`.
+    ///
+    /// Returns the branches to probe, if the samples tell their threads.
+    pub fn add(
+        &mut self,
+        samples: Vec<(Arc<str>, SampleKey, SampleSum)>,
+        branches: Vec<(Arc<str>, BranchKey, BranchSum)>,
+        end: u64,
+    ) -> Vec<Target> {
+        self.host.catch_up();
+        let samples = samples
+            .into_iter()
+            .map(|(path, key, sum)| (sum.last, key.origin.pid, path, Item::Sample(key, sum)));
+        let branches = branches
+            .into_iter()
+            .map(|(path, key, sum)| (sum.last, key.origin.pid, path, Item::Branch(key, sum)));
+        let mut items: Vec<_> = samples.chain(branches).collect();
+        items.sort_unstable_by_key(|(last, ..)| *last);
+        let (mut listed, mut by_thread) = (HashSet::new(), Vec::new());
+        for (last, pid, path, item) in items {
+            self.host.spaces.advance(last);
+            if pid != 0 && !self.host.spaces.is_complete(pid) && listed.insert(pid) {
+                self.host.list(pid);
+            }
+            let cgroup = self.builder.cgroup(&path);
+            match item {
+                Item::Branch(key, sum) => self.add_branch(cgroup, key, sum),
+                Item::Sample(
+                    SampleKey { origin, address },
+                    SampleSum { hits, period, first, thread, .. },
+                ) => {
+                    let sample =
+                        Sample { event: origin.event, cgroup, hits, period, ..Sample::default() };
+                    if is_kernel(address) {
+                        self.in_kernel.push((address, sample));
+                        continue;
+                    }
+                    let place = self.end(pid, address, first, false).place;
+                    self.builder.add_sample(place, sample);
+                    by_thread.extend((thread != 0).then_some((
+                        thread as u32,
+                        address,
+                        place,
+                        hits,
+                    )));
+                }
+            }
+        }
+        self.add_kernel_samples(false);
+        self.host.spaces.advance(end);
+        self.host.spaces.forget_exited(end, clock::now(), process::is_alive);
+        self.release();
+        targets::find(&self.builder.snapshot, &by_thread)
+    }
+
+    fn add_branch(
+        &mut self,
+        cgroup: u32,
+        BranchKey { origin, span }: BranchKey,
+        BranchSum { outcomes, first, .. }: BranchSum,
+    ) {
+        let is_probe = span.shape == shape::PROBED;
+        let from =
+            self.end(origin.pid, span.from, first, is_probe || spans::needs_code(span.shape));
+        if !is_probe {
+            let (ends, implied) = (
+                [from, self.end(origin.pid, span.to, first, false)],
+                self.implied_kinds[origin.event as usize],
+            );
+            return spans::add(
+                &mut self.builder,
+                (origin.event, cgroup),
+                ends,
+                span.shape,
+                implied,
+                outcomes.into(),
+            );
+        }
+        // The instruction is decoded again, since the address may no longer hold the one chosen.
+        let Some((condition, distance)) =
+            from.instruction.and_then(|branch| branch.condition.zip(branch.target))
+        else {
+            return;
+        };
+        let to = self.end(origin.pid, span.from.wrapping_add(distance), first, false).place;
+        let span_there = Span {
+            event: origin.event,
+            cgroup,
+            from: from.place,
+            to,
+            kind: BranchKind::Cond.into(),
+        };
+        let taken = if holds(condition, span.to) { outcomes.count } else { 0 };
+        self.builder.add_edge(
+            span_there,
+            Outcomes { taken, probed: outcomes.count, ..Outcomes::default() },
+        );
+    }
+
+    fn load_kernel(&mut self, wait: bool) {
+        if self.kernel.is_none() {
+            self.loading_kernel.get_or_insert_with(|| std::thread::spawn(Kernel::load));
+            let loaded = self.loading_kernel.take_if(|loading| wait || loading.is_finished());
+            self.kernel = loaded.map(|thread| {
+                Sampled::new(thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            });
+        }
+    }
+
+    fn add_kernel_samples(&mut self, wait: bool) {
+        if !self.in_kernel.is_empty() {
+            self.load_kernel(wait);
+        }
+        while let Some(kernel) = &mut self.kernel
+            && let Some((address, sample)) = self.in_kernel.pop()
+        {
+            let place = kernel.in_kernel(&mut self.builder, address, false).place;
+            self.builder.add_sample(place, sample);
+        }
+    }
+
+    /// What has been at `address` since the time `first`. With `decode`, its instruction too.
+    fn end(&mut self, pid: u32, address: u64, first: u64, decode: bool) -> End {
+        if is_kernel(address) {
+            self.load_kernel(true);
+        }
+        if let Some(kernel) = self.kernel.as_mut().filter(|_| is_kernel(address)) {
+            return kernel.in_kernel(&mut self.builder, address, decode);
+        }
+        let Some(mapping) = self.host.spaces.find(pid, address, first) else {
+            let why = match pid {
+                0 => "the process is outside the agent's pid namespace",
+                _ => "the process's mappings changed or went before they could be read",
+            };
+            return End::unnamed(&mut self.builder, "[unknown]", why, 0);
+        };
+        if !files::has_file(&mapping.region) {
+            let offset = address - mapping.region.addresses.start;
+            return End::unnamed(
+                &mut self.builder,
+                "[anonymous]",
+                "the code has no file, as with a JIT compiler",
+                offset,
+            );
+        }
+        self.make_room();
+        let offset = mapping.file_offset(address);
+        let Some(binary) = self.files.get(pid, &mapping, &mut self.host) else {
+            let path =
+                names::from_bytes(files::plain_path(&mapping.region.path).as_os_str().as_bytes());
+            return End::unnamed(
+                &mut self.builder,
+                &path,
+                "the mapped file was gone, changed or out of reach",
+                offset,
+            );
+        };
+        binary.at_offset(&mut self.builder, FileOffset(offset), decode)
+    }
+
+    fn make_room(&mut self) {
+        if self.files.is_full() {
+            self.release();
+        }
+    }
+
+    /// Lets go of the files of processes that have gone, so that their containers can be unmounted.
+    fn release(&mut self) {
+        for binary in self.files.release() {
+            let chosen = self.detail.choose(&self.builder, binary.functions());
+            binary.describe(&mut self.builder, &chosen);
+        }
+    }
+
+    pub fn finish(mut self) -> Builder {
+        self.add_kernel_samples(true);
+        let chosen =
+            self.detail.choose(&self.builder, 0..self.builder.snapshot.functions.len() as u32);
+        self.kernel.into_iter().for_each(|kernel| kernel.describe(&mut self.builder, &chosen));
+        self.files.drain().for_each(|binary| binary.describe(&mut self.builder, &chosen));
+        self.builder
+    }
+}
