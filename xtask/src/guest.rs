@@ -75,8 +75,8 @@ impl Guest {
             .args(["--foreground", TIME_LIMIT])
             .args(machine.split(' '))
             .args("-m 2G -nodefaults -nic none -display none -no-reboot -serial stdio".split(' '))
-            // CPUs that spin on a lock starve the one that holds it, if each has a thread.
-            .args(["-accel", if self.cpus > 2 { "tcg,thread=single" } else { "tcg" }])
+            // With a thread for each CPU, QEMU 7.2 can run stale code after the kernel patches itself.
+            .args(["-accel", "tcg,thread=single"])
             .args(["-smp", &self.cpus.to_string(), "-append", &line, "-kernel"])
             .args([kernel.join("vmlinuz"), "-initrd".into(), initrd])
             .stdin(Stdio::null())
