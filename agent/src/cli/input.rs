@@ -75,6 +75,8 @@ impl Input {
         if !perf_data::has_magic(&start) {
             return file::read(input);
         }
+        // Every binary that has a sample stays open.
+        privilege::raise_limits();
         let import = if self.fold_in_kernel {
             privilege::require()?;
             let folder = KernelFolder::new()?;
@@ -82,8 +84,6 @@ impl Input {
         } else {
             perf_data::read(input, &mut perf_data::fold_here)
         };
-        // Every binary that has a sample stays open.
-        privilege::raise_limits();
         recorded::resolve(&import?, self.symfs.as_deref(), detail)
     }
 }

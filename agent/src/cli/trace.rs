@@ -4,7 +4,7 @@ use std::future::pending;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
@@ -28,6 +28,7 @@ use crate::render;
 use crate::resolve::Detail;
 use crate::snapshot::file;
 
+const PATIENCE: Duration = Duration::from_secs(10);
 const DURATIONS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_secs(366 * 86_400);
 
@@ -170,9 +171,7 @@ impl Trace {
             (_, None) => 0,
         };
         progress.set_message("reading symbols");
-        while let Some(update) = recording.updates.recv().await {
-            let _ = self.show(update, &ProgressBar::hidden());
-        }
+        self.await_snapshot(&mut recording, &mut signals).await?;
         let mut snapshot = recording.finish()?;
         // The hardware may have recorded more than was asked for.
         request.branches.into_iter().for_each(|filter| narrow::to_branches(&mut snapshot, filter));
@@ -231,6 +230,21 @@ impl Trace {
                         return Ok(End::Other);
                     }
                 }
+            }
+        }
+    }
+
+    /// A file system that hangs can keep the resolver for ever. A signal that comes soon is only
+    /// the echo of the one that ended the trace.
+    async fn await_snapshot(&self, recording: &mut Recording, signals: &mut Signals) -> Result<()> {
+        let stopped = Instant::now();
+        loop {
+            tokio::select! {
+                _ = signals.next() => ensure!(stopped.elapsed() < PATIENCE, "interrupted while reading symbols"),
+                update = recording.updates.recv() => match update {
+                    Some(update) => drop(self.show(update, &ProgressBar::hidden())),
+                    None => return Ok(()),
+                },
             }
         }
     }

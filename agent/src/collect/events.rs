@@ -7,7 +7,8 @@ use std::os::fd::AsFd;
 use agent_common::settings::Settings;
 use anyhow::{Result, anyhow};
 
-use super::plan::{Scope, Trial};
+use super::plan::Scope;
+use super::planner::Trial;
 use crate::cgroup::selection::Subtree;
 use crate::event::pmu::Pmu;
 use crate::event::{Event, Rate};

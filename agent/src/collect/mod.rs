@@ -7,6 +7,7 @@ mod keys;
 mod mappings;
 pub mod pids;
 pub mod plan;
+pub mod planner;
 pub mod probes;
 mod programs;
 mod samples;

@@ -64,6 +64,18 @@ pub struct Format {
     pub members: Vec<Member>,
 }
 
+impl Member {
+    /// What a filter can do with it.
+    pub fn kind(&self) -> &'static str {
+        match self.field {
+            None => "other",
+            Some(field) if field.is_text() => "text",
+            Some(_) if self.elements.is_some() => "array",
+            Some(_) => "number",
+        }
+    }
+}
+
 fn member(parsed: &PerfFieldFormat, is_syscall: bool) -> Member {
     let (before, after) = parsed.field().rsplit_once(parsed.name()).unwrap_or((parsed.field(), ""));
     let declared = format!("{}{after}", before.trim_end());

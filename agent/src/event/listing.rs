@@ -28,6 +28,7 @@ pub struct Field {
     pub name: String,
     #[serde(rename = "type")]
     pub declared: String,
+    pub kind: &'static str,
 }
 
 #[derive(Serialize)]
@@ -198,7 +199,9 @@ pub fn list(
             .transpose()?
             .map(|format| format.members);
         entry.fields = members.map(|all| {
-            all.into_iter().map(|it| Field { name: it.name, declared: it.declared }).collect()
+            all.into_iter()
+                .map(|it| Field { kind: it.kind(), name: it.name, declared: it.declared })
+                .collect()
         });
     }
     Ok(Listing { events, notes })

@@ -184,7 +184,7 @@ fn a_full_table_is_counted_and_recovers() {
     let trace = Trace::start(&format!("--cgroup {top} --map-entries 8"));
     // A stopped agent cannot drain its tables.
     trace.process.signal(rustix::process::Signal::STOP);
-    Workload::run(&top, &format!("touch=1 visit=40:{top} kernel=100 libc=100"));
+    Workload::run(&top, &format!("pin=0 touch=1 visit=40:{top} kernel=100 libc=100"));
     trace.process.signal(rustix::process::Signal::CONT);
     pause(400);
     Workload::run(&top, &format!("touch=1 join={later} touch=2000 spin=300 join={top}"));

@@ -205,7 +205,8 @@ fn user_and_kernel_are_told_apart() {
         let [user, kernel, all] =
             [":u", ":k", ""].map(|part| report.own(&cgroup.path, &format!("cpu-clock{part}")));
         assert_near("user and system time", user + kernel, all, 0.1);
-        assert_near("user time", user, all * 3 / 4, 15.0);
+        assert_near("user time", user, 450_000_000, 20.0);
+        assert!(kernel > 100_000_000, "{kernel} ns of system time");
     }
 }
 

@@ -215,24 +215,14 @@ fn a_broad_sample_of_tracepoints_attaches() {
         .filter(|event| event["name"] != "ftrace:print")
         .step_by(every)
     {
-        let fields = event["fields"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|field| (field["name"].as_str().unwrap(), field["type"].as_str().unwrap()));
-        let comparisons = fields.filter_map(|(name, declared)| match declared {
-            _ if declared.contains("char[")
-                || declared.ends_with("char *") && !declared.contains("unsigned") =>
-            {
-                Some(format!(r#"{name} ~ "a*""#))
+        let comparisons = event["fields"].as_array().unwrap().iter().filter_map(|field| {
+            let name = field["name"].as_str().unwrap();
+            match field["kind"].as_str().unwrap() {
+                "text" => Some(format!(r#"{name} ~ "a*""#)),
+                "number" => Some(format!("{name} == 1")),
+                "array" => Some(format!("{name}[0] == 1")),
+                _ => None,
             }
-            _ if declared.contains(['[', ':'])
-                || declared.contains("_loc")
-                || declared.starts_with("struct") && !declared.ends_with('*') =>
-            {
-                None
-            }
-            _ => Some(format!("{name} == 1")),
         });
         let filter: Vec<_> = comparisons.take(31).chain(["cpu >= 0".into()]).collect();
         options.push(format!(

@@ -99,7 +99,7 @@ pub fn in_vdso() {
 }
 
 pub fn in_kernel() {
-    std::fs::File::open("/dev/urandom").unwrap().read_exact(&mut [0; 1 << 16]).unwrap();
+    std::fs::File::open("/dev/urandom").unwrap().read_exact(&mut [0; 1 << 13]).unwrap();
 }
 
 fn with_fresh_pages(pages: u64, access: ProtFlags, work: impl FnOnce(&mut [u8])) {

@@ -1,39 +1,13 @@
-//! The JSON outputs, each one object on one line. docs/json.md is their contract.
+//! The JSON of `trace` and `report`.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use crate::analysis::annotate::{Histogram, PercentType, Row};
+use super::{Each, Pairs, write_line};
 use crate::analysis::{branches, breakdowns, counters, functions};
-use crate::snapshot::{BranchKind, Datum, Flow, Place, Position, Snapshot};
-
-pub fn write_line(out: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
-    // The serializer writes a few bytes at a time, which is too slow through a trait object.
-    let mut out = io::BufWriter::with_capacity(1 << 16, out);
-    serde_json::to_writer(&mut out, value)?;
-    writeln!(out)?;
-    out.flush()
-}
-
-/// An array that is made as it is written.
-struct Each<I>(I);
-
-impl<I: Iterator<Item: Serialize> + Clone> Serialize for Each<I> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.clone())
-    }
-}
-
-/// An object whose keys keep their order.
-struct Pairs<'a, T>(Vec<(&'a str, T)>);
-
-impl<T: Serialize> Serialize for Pairs<'_, T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
-    }
-}
+use crate::snapshot::{BranchKind, Datum, Flow, Place, Snapshot};
 
 #[derive(Serialize)]
 struct Figure<T> {
@@ -253,121 +227,4 @@ pub fn interval(out: &mut dyn Write, snapshot: &Snapshot, elapsed_ns: u64) -> io
     let rows = counters::rows(snapshot);
     let cgroups = Each(rows.iter().map(|row| cgroup(snapshot, row)));
     write_line(out, &Interval { elapsed_ns, duration_ns: snapshot.duration_ns, cgroups })
-}
-
-#[derive(Serialize)]
-struct Percent {
-    local_hits: f64,
-    global_hits: f64,
-    local_period: f64,
-    global_period: f64,
-}
-
-#[derive(Serialize)]
-struct Inlined<'a> {
-    function: &'a str,
-    call_file: Option<&'a str>,
-    call_line: Option<u32>,
-}
-
-#[derive(Serialize)]
-struct Instruction<'a> {
-    offset: u64,
-    text: Option<String>,
-    file: Option<&'a str>,
-    line: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    source: Option<&'a String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    inlined: Vec<Inlined<'a>>,
-    hits: u64,
-    period: u64,
-    percent: Percent,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    branch: Option<BranchFigures>,
-}
-
-#[derive(Serialize)]
-struct BranchFigures {
-    executed: Option<u64>,
-    taken: u64,
-    mispredicted: Option<u64>,
-    cycles: Option<f64>,
-    ipc: Option<f64>,
-    probed: bool,
-}
-
-fn instruction<'a>(snapshot: &'a Snapshot, histogram: &Histogram, row: Row) -> Instruction<'a> {
-    let position = row.position.map(|position| &snapshot.positions[position as usize]);
-    let source = |position: &Position| &snapshot.sources[position.source as usize];
-    let file = |position| Some(source(position).path.as_str()).filter(|path| !path.is_empty());
-    let line = |position: &Position| Some(position.line).filter(|line| *line != 0);
-    let inlining = position.into_iter().flat_map(|position| snapshot.inlining(position));
-    let percent = |global, hits| histogram.percent(row.weight, PercentType { global, hits });
-    Instruction {
-        offset: row.offset,
-        file: position.and_then(file),
-        line: position.and_then(line),
-        source: position.and_then(|position| source(position).lines.get(&position.line)),
-        inlined: inlining
-            .map(|(function, call)| Inlined {
-                function,
-                call_file: file(call),
-                call_line: line(call),
-            })
-            .collect(),
-        hits: row.weight.hits,
-        period: row.weight.period,
-        percent: Percent {
-            local_hits: percent(false, true),
-            global_hits: percent(true, true),
-            local_period: percent(false, false),
-            global_period: percent(true, false),
-        },
-        branch: row.branch.map(|branch| BranchFigures {
-            executed: branch.executed,
-            taken: branch.outcomes.taken,
-            mispredicted: branch.outcomes.known_mispredicted(),
-            cycles: branch.cycles,
-            ipc: row.ipc,
-            probed: branch.outcomes.probed > 0,
-        }),
-        text: row.text,
-    }
-}
-
-#[derive(Serialize)]
-struct Symbol<'a> {
-    symbol: &'a str,
-    object: &'a str,
-    event: &'a str,
-    hits: u64,
-    period: u64,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    no_code: &'a str,
-    instructions: Vec<Instruction<'a>>,
-}
-
-pub fn annotations(
-    out: &mut dyn Write,
-    snapshot: &Snapshot,
-    histograms: &[Histogram],
-) -> io::Result<()> {
-    let symbols = histograms.iter().map(|histogram| {
-        let function = &snapshot.functions[histogram.function as usize];
-        Symbol {
-            symbol: &function.name,
-            object: &snapshot.objects[function.object as usize].path,
-            event: &snapshot.events[histogram.event as usize],
-            hits: histogram.weight.hits,
-            period: histogram.weight.period,
-            no_code: &function.why_no_code,
-            instructions: histogram
-                .rows(snapshot)
-                .into_iter()
-                .map(|row| instruction(snapshot, histogram, row))
-                .collect(),
-        }
-    });
-    write_line(out, &Pairs(vec![("symbols", Each(symbols))]))
 }
