@@ -54,6 +54,16 @@ pub struct Outcomes {
 }
 
 impl Outcomes {
+    /// Adds each field of `more` in the given way.
+    #[inline(always)]
+    pub fn merge(&mut self, more: &Self, add: impl Fn(&mut u64, u64)) {
+        add(&mut self.count, more.count);
+        add(&mut self.predicted, more.predicted);
+        add(&mut self.mispredicted, more.mispredicted);
+        add(&mut self.cycles, more.cycles);
+        add(&mut self.timed, more.timed);
+    }
+
     #[inline(always)]
     pub const fn of(flags: u64) -> Self {
         let cycles = flags >> 4 & 0xffff;

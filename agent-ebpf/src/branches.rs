@@ -83,11 +83,7 @@ fn add(state: &mut CpuState, origin: &Origin, span: &Span, flags: u64, time: u64
         &empty,
         Loss::Branches,
         |BranchSum { outcomes, last, .. }| {
-            maps::add(&mut outcomes.count, one.count);
-            maps::add(&mut outcomes.predicted, one.predicted);
-            maps::add(&mut outcomes.mispredicted, one.mispredicted);
-            maps::add(&mut outcomes.cycles, one.cycles);
-            maps::add(&mut outcomes.timed, one.timed);
+            outcomes.merge(&one, maps::add);
             *last = time;
         },
     );

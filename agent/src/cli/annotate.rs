@@ -26,7 +26,8 @@ pub struct Annotate {
 
 impl Annotate {
     pub fn run(self) -> Result<()> {
-        let snapshot = self.input.read(Detail::All, true)?;
+        let snapshot =
+            self.input.read(&self.symbol.clone().map_or(Detail::All, Detail::Named), true)?;
         let mut histograms = annotate::histograms(&snapshot);
         match &self.symbol {
             _ if snapshot.events.is_empty() => {

@@ -31,7 +31,7 @@ impl Export {
             self.output.display()
         );
         let destination = Destination::new(&self.output)?;
-        let snapshot = self.input.read(Detail::None, true)?;
+        let snapshot = self.input.read(&Detail::None, true)?;
         let text = pgo::export(&snapshot, self.object.as_deref(), self.format)
             .context("cannot export the recording")?;
         destination.write(|out| Ok(out.write_all(text.as_bytes())?))

@@ -44,10 +44,10 @@ impl Input {
     }
 
     /// With `say_notes`, the notes go to standard error, for an output that has no place for them.
-    pub fn read(&self, detail: Detail, say_notes: bool) -> Result<Snapshot> {
+    pub fn read(&self, detail: &Detail, say_notes: bool) -> Result<Snapshot> {
         // Which function is the hottest depends on what is kept.
-        let is_narrowed = self.cgroup.is_some() && detail == Detail::Hottest;
-        let detail = if is_narrowed { Detail::All } else { detail };
+        let is_narrowed = self.cgroup.is_some() && *detail == Detail::Hottest;
+        let detail = if is_narrowed { &Detail::All } else { detail };
         let mut snapshot = if self.file == *"-" {
             ensure!(!io::stdin().is_terminal(), "standard input is a terminal, not a snapshot");
             self.decode(io::stdin(), detail).context("cannot read standard input")?
@@ -68,7 +68,7 @@ impl Input {
         Ok(snapshot)
     }
 
-    fn decode(&self, mut input: impl Read, detail: Detail) -> Result<Snapshot> {
+    fn decode(&self, mut input: impl Read, detail: &Detail) -> Result<Snapshot> {
         let mut start = Vec::new();
         input.by_ref().take(8).read_to_end(&mut start)?;
         let input = BufReader::with_capacity(1 << 17, start.as_slice().chain(input));
@@ -79,10 +79,9 @@ impl Input {
         privilege::raise_limits();
         let import = if self.fold_in_kernel {
             privilege::require()?;
-            let folder = KernelFolder::new()?;
-            perf_data::read(input, &mut |stack, rules, emit| folder.fold(stack, rules, emit))
+            perf_data::read(input, &KernelFolder::new()?)
         } else {
-            perf_data::read(input, &mut perf_data::fold_here)
+            perf_data::read(input, &perf_data::InProcess)
         };
         recorded::resolve(&import?, self.symfs.as_deref(), detail)
     }

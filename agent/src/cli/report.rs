@@ -16,6 +16,6 @@ pub struct Report {
 impl Report {
     pub fn run(self) -> Result<()> {
         self.presentation
-            .report(Stream::Output, &self.input.read(self.presentation.report_detail(), false)?)
+            .report(Stream::Output, &self.input.read(&self.presentation.report_detail(), false)?)
     }
 }

@@ -12,6 +12,7 @@ use super::events;
 use super::plan::Plan;
 use super::programs::Object;
 use super::shared::Shared;
+use crate::snapshot::perf_data::Folder;
 use crate::sys::btf;
 use crate::sys::loader::Program;
 use crate::sys::maps::{Map, SharedArray};
@@ -72,12 +73,14 @@ impl KernelFolder {
         })?;
         Ok(Self { program: object.load("replay_stack")?, branches, cpu: events::online_cpus()?[0] })
     }
+}
 
-    pub fn fold(
+impl Folder for KernelFolder {
+    fn add(
         &self,
         entries: &[Entry],
         rules: u32,
-        emit: &mut dyn FnMut(Span, Outcomes),
+        sums: &mut foldhash::HashMap<Span, Outcomes>,
     ) -> Result<()> {
         ensure!(entries.len() <= BRANCH_DEPTH, "a stack has more than {BRANCH_DEPTH} entries");
         let mut stack = Stack { depth: entries.len() as u32, rules, ..Stack::zeroed() };
@@ -90,7 +93,9 @@ impl KernelFolder {
             .zip(words)
             .for_each(|(to, word)| to.store(*word, Relaxed));
         self.program.run_on(self.cpu)?;
-        self.branches.drain(0)?.into_iter().for_each(|(key, sum)| emit(key.span, sum.outcomes));
+        for (key, sum) in self.branches.drain(0)? {
+            sums.entry(key.span).or_default().merge(&sum.outcomes, |sum, more| *sum += more);
+        }
         Ok(())
     }
 }

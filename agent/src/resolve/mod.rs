@@ -30,19 +30,29 @@ pub use self::targets::Target;
 use crate::snapshot::builder::Builder;
 
 /// Which functions get source lines and the names of what they call.
-#[derive(Clone, Copy, Eq, PartialEq)]
+#[derive(Eq, PartialEq)]
 pub enum Detail {
     None,
     /// Those that a report shows: for each event, the hottest that has code.
     Hottest,
+    /// Those that have this in their name, in any case of letters.
+    Named(String),
     All,
 }
 
 impl Detail {
-    fn choose(self, builder: &Builder, candidates: impl Iterator<Item = u32>) -> HashSet<u32> {
+    fn choose(&self, builder: &Builder, candidates: impl Iterator<Item = u32>) -> HashSet<u32> {
         match self {
             Self::None => HashSet::new(),
             Self::All => candidates.collect(),
+            Self::Named(part) => {
+                let name = |index: u32| {
+                    builder.snapshot.functions[index as usize].name.to_ascii_lowercase()
+                };
+                candidates
+                    .filter(|index| name(*index).contains(&part.trim().to_ascii_lowercase()))
+                    .collect()
+            }
             Self::Hottest => {
                 let with_code: Vec<_> = candidates
                     .filter(|index| !builder.snapshot.functions[*index as usize].code.is_empty())

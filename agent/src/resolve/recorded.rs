@@ -111,7 +111,7 @@ struct Resolver<'a> {
     kernel: OnceCell<Option<Sampled<Kernel>>>,
 }
 
-pub fn resolve(import: &Import, symfs: Option<&Path>, detail: Detail) -> Result<Snapshot> {
+pub fn resolve(import: &Import, symfs: Option<&Path>, detail: &Detail) -> Result<Snapshot> {
     let directory = symfs.unwrap_or(Path::new("/"));
     let root = Root::new(directory).filter(|_| directory.is_dir());
     let root =

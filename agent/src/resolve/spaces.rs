@@ -96,12 +96,16 @@ impl<B: Default> Spaces<B> {
         self.order.push(Reverse((time, pid)));
     }
 
+    /// Whether [`Self::advance`] would apply anything.
+    pub fn changes_by(&self, time: u64) -> bool {
+        self.order.peek().is_some_and(|Reverse((next, _))| *next <= time)
+    }
+
     /// Applies the records up to `time`.
     pub fn advance(&mut self, time: u64) {
-        while let Some(&Reverse((next, pid))) = self.order.peek()
-            && next <= time
+        while self.changes_by(time)
+            && let Some(Reverse((_, pid))) = self.order.pop()
         {
-            self.order.pop();
             let steps = self.pending.entry(pid).or_default();
             let step = steps.pop_front();
             if steps.is_empty() {

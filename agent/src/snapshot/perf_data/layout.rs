@@ -33,8 +33,8 @@ pub struct Sample<'a> {
 }
 
 impl Sample<'_> {
-    pub fn stack(&self) -> impl Iterator<Item = Entry> {
-        self.stack.chunks_exact(size_of::<Entry>()).map(bytemuck::pod_read_unaligned)
+    pub fn stack(&self) -> Vec<Entry> {
+        bytemuck::pod_collect_to_vec(self.stack)
     }
 }
 

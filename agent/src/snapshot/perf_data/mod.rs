@@ -13,7 +13,7 @@ use bytes::Buf;
 use self::container::{BIG_ENDIAN_MAGIC, MAGIC, Outcome, Sink};
 use self::layout::Layout;
 use self::replay::Replay;
-pub use self::replay::{Fold, Point, Profile, fold_here};
+pub use self::replay::{Folder, InProcess, Point, Profile};
 use super::Snapshot;
 use crate::names::{self, until_nul};
 use crate::resolve::records::{self, Record};
@@ -49,14 +49,14 @@ struct Reader<'a> {
     latest: u64,
 }
 
-pub fn read(mut input: impl Read, fold: Fold) -> Result<Import> {
+pub fn read(mut input: impl Read, folder: &dyn Folder) -> Result<Import> {
     let mut magic = [0; 8];
     input.read_exact(&mut magic)?;
     ensure!(magic == *MAGIC, "it was recorded on a big-endian machine, which is not supported");
     let mut reader = Reader {
         layouts: Vec::new(),
         by_id: HashMap::new(),
-        replay: Replay::new(fold),
+        replay: Replay::new(folder),
         heading: Snapshot { lost: [("map_full".into(), 0)].into(), ..Snapshot::default() },
         build_ids: HashMap::new(),
         cgroups: HashMap::new(),
@@ -64,7 +64,7 @@ pub fn read(mut input: impl Read, fold: Fold) -> Result<Import> {
     };
     let outcome = container::read(Read::chain(magic.as_slice(), input), &mut reader)?;
     let Reader { layouts, replay, mut heading, build_ids, cgroups, .. } = reader;
-    let profile = replay.finish(&layouts)?;
+    let profile = replay.finish()?;
     match outcome {
         Outcome::Partial(error) if profile.samples.is_empty() => return Err(error),
         Outcome::Partial(error) => {
@@ -161,12 +161,9 @@ impl Sink for Reader<'_> {
         };
         match kind {
             abi::PERF_RECORD_SAMPLE => {
-                self.latest = layout
-                    .sample(body)
-                    .context("a sample is damaged")?
-                    .time
-                    .unwrap_or(self.latest.wrapping_add(1));
-                self.replay.hold(self.latest, event, misc, body, &self.layouts)?;
+                let sample = layout.sample(body).context("a sample is damaged")?;
+                self.latest = sample.time.unwrap_or(self.latest.wrapping_add(1));
+                self.replay.hold(self.latest, event as u32, misc, &sample, layout.branch_rules)?;
             }
             abi::PERF_RECORD_LOST => {
                 lose("perf_records", body.try_get_u64_le().and_then(|_id| body.try_get_u64_le())?)
@@ -180,7 +177,7 @@ impl Sink for Reader<'_> {
                 );
             }
             HEADER_BUILD_ID => self.add_build_id(misc, body)?,
-            FINISHED_ROUND => self.replay.end_round(&self.layouts)?,
+            FINISHED_ROUND => self.replay.end_round()?,
             _ => {
                 let time = layout.trailer_time(body).unwrap_or(self.latest.wrapping_add(1));
                 if let Some((pid, change)) =

@@ -8,7 +8,7 @@ use agent_common::samples::is_kernel;
 use anyhow::Result;
 use foldhash::HashMap;
 
-use super::layout::Layout;
+use super::layout::Sample;
 use crate::analysis::functions::Weight;
 use crate::resolve::records::{Change, Record};
 use crate::resolve::spaces::Spaces;
@@ -18,15 +18,24 @@ use crate::sys::perf::abi;
 /// Old versions of perf mark no rounds. Past this, their samples are taken as one.
 const MOST_HELD: usize = 256 << 20;
 
-/// Folds one stack by the rules, and passes on each span.
-pub type Fold<'a> = &'a mut dyn FnMut(&[Entry], u32, &mut dyn FnMut(Span, Folded)) -> Result<()>;
+/// A way to fold a stack by its rules, and add its spans to sums.
+pub trait Folder {
+    fn add(&self, stack: &[Entry], rules: u32, sums: &mut HashMap<Span, Folded>) -> Result<()>;
+}
 
-pub fn fold_here(stack: &[Entry], rules: u32, emit: &mut dyn FnMut(Span, Folded)) -> Result<()> {
-    let mut newer = Entry::default();
-    stack.iter().for_each(|entry| {
-        branches::fold(&mut newer, *entry, rules, |span, flags| emit(span, Folded::of(flags)))
-    });
-    Ok(())
+pub struct InProcess;
+
+impl Folder for InProcess {
+    fn add(&self, stack: &[Entry], rules: u32, sums: &mut HashMap<Span, Folded>) -> Result<()> {
+        let mut newer = Entry::default();
+        for entry in stack {
+            branches::fold(&mut newer, *entry, rules, |span, flags| {
+                let (sum, one) = (sums.entry(span).or_default(), Folded::of(flags));
+                sum.merge(&one, |sum, more| *sum += more);
+            });
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -52,15 +61,20 @@ pub struct Profile {
     pub times: Option<(u64, u64)>,
 }
 
+/// A sample that waits for the records that may be older.
 struct Held {
     time: u64,
-    event: usize,
-    misc: u16,
-    body: Box<[u8]>,
+    context: Context,
+    /// `None` in a guest, whose addresses are not the host's.
+    pid: Option<u32>,
+    address: u64,
+    period: u64,
+    rules: u32,
+    stack: Vec<Entry>,
 }
 
 pub struct Replay<'a> {
-    fold: Fold<'a>,
+    fold: &'a dyn Folder,
     /// With the index of each mapping's file.
     spaces: Spaces<u32>,
     files: HashMap<(PathBuf, Option<Vec<u8>>), u32>,
@@ -68,13 +82,16 @@ pub struct Replay<'a> {
     held_bytes: usize,
     /// No sample that is yet to come is older than the newest of the round before the last.
     settled: u64,
+    /// Sums by run-time address since the last change of any mapping. Hot code repeats, so this
+    /// spares most look-ups of mappings.
+    recent: HashMap<(Context, u32), HashMap<Span, Folded>>,
     profile: Profile,
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(fold: Fold<'a>) -> Self {
-        let (spaces, files, profile) = Default::default();
-        Self { fold, spaces, files, held: Vec::new(), held_bytes: 0, settled: 0, profile }
+    pub fn new(fold: &'a dyn Folder) -> Self {
+        let (spaces, files, recent, profile) = Default::default();
+        Self { fold, spaces, files, held: Vec::new(), held_bytes: 0, settled: 0, recent, profile }
     }
 
     pub fn add(&mut self, record: Record, build_id: Option<Vec<u8>>) {
@@ -97,69 +114,83 @@ impl<'a> Replay<'a> {
     pub fn hold(
         &mut self,
         time: u64,
-        event: usize,
+        event: u32,
         misc: u16,
-        body: &[u8],
-        layouts: &[Layout],
+        sample: &Sample,
+        rules: u32,
     ) -> Result<()> {
-        self.held.push(Held { time, event, misc, body: body.into() });
-        self.held_bytes += body.len() + size_of::<Held>();
-        if self.held_bytes > MOST_HELD { self.release(u64::MAX, layouts) } else { Ok(()) }
+        let times = &mut self.profile.times;
+        *times = sample.time.map(|time| {
+            times.map_or((time, time), |(first, last)| (first.min(time), last.max(time)))
+        });
+        let in_host =
+            u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK < abi::PERF_RECORD_MISC_HYPERVISOR;
+        let (context, pid, stack) =
+            ((event, sample.cgroup), in_host.then_some(sample.pid), sample.stack());
+        self.held_bytes += size_of::<Held>() + size_of_val(&*stack);
+        self.held.push(Held {
+            time,
+            context,
+            pid,
+            address: sample.address,
+            period: sample.period,
+            rules,
+            stack,
+        });
+        if self.held_bytes > MOST_HELD { self.release(u64::MAX) } else { Ok(()) }
     }
 
-    pub fn end_round(&mut self, layouts: &[Layout]) -> Result<()> {
-        self.release(self.settled, layouts)?;
+    pub fn end_round(&mut self) -> Result<()> {
+        self.release(self.settled)?;
         self.settled = self.held.last().map_or(self.settled, |newest| newest.time);
         Ok(())
     }
 
-    pub fn finish(mut self, layouts: &[Layout]) -> Result<Profile> {
-        self.release(u64::MAX, layouts)?;
+    pub fn finish(mut self) -> Result<Profile> {
+        self.release(u64::MAX)?;
+        self.place_recent();
         Ok(self.profile)
     }
 
-    fn release(&mut self, until: u64, layouts: &[Layout]) -> Result<()> {
-        self.held.sort_by_key(|held| held.time);
-        let mut stack = Vec::new();
-        for Held { time, event, misc, body } in
-            self.held.drain(..self.held.partition_point(|held| held.time <= until))
-        {
-            self.held_bytes -= body.len() + size_of::<Held>();
-            let (layout, Profile { samples, spans, times, .. }) =
-                (&layouts[event], &mut self.profile);
-            let sample = layout.sample(&body)?;
-            *times = sample.time.map(|time| {
-                times.map_or((time, time), |(first, last)| (first.min(time), last.max(time)))
-            });
-            self.spaces.advance(time.saturating_add(1));
-            let point = |address: u64| match self.spaces.find(sample.pid, address, u64::MAX) {
-                _ if is_kernel(address) => Point::Kernel(address),
-                Some(mapping) => Point::File(mapping.attached, mapping.file_offset(address)),
-                None => Point::Unmapped(address),
-            };
-            let in_guest = u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK
-                >= abi::PERF_RECORD_MISC_HYPERVISOR;
-            let at = if in_guest { Point::Unmapped(sample.address) } else { point(sample.address) };
-            let weight = samples.entry((event as u32, sample.cgroup, at)).or_default();
-            *weight = Weight {
-                hits: weight.hits + 1,
-                period: weight.period.saturating_add(sample.period),
-            };
+    fn point(&self, pid: u32, address: u64) -> Point {
+        if is_kernel(address) {
+            return Point::Kernel(address);
+        }
+        let mapping = self.spaces.find(pid, address, u64::MAX);
+        mapping.map_or(Point::Unmapped(address), |mapping| {
+            Point::File(mapping.attached, mapping.file_offset(address))
+        })
+    }
 
-            stack.clear();
-            stack.extend(sample.stack());
-            if !stack.is_empty() && !in_guest {
-                (self.fold)(
-                    &stack,
-                    layout.branch_rules,
-                    &mut |Span { from, to, shape }, outcomes| {
-                        *spans
-                            .entry(((event as u32, sample.cgroup), point(from), point(to), shape))
-                            .or_default() += outcomes.into();
-                    },
-                )?;
+    fn place_recent(&mut self) {
+        for ((context, pid), spans) in std::mem::take(&mut self.recent) {
+            for (Span { from, to, shape }, outcomes) in spans {
+                let key = (context, self.point(pid, from), self.point(pid, to), shape);
+                *self.profile.spans.entry(key).or_default() += outcomes.into();
             }
         }
+    }
+
+    fn release(&mut self, until: u64) -> Result<()> {
+        let mut held = std::mem::take(&mut self.held);
+        held.sort_by_key(|held| held.time);
+        for Held { time, context, pid, address, period, rules, stack } in
+            held.drain(..held.partition_point(|held| held.time <= until))
+        {
+            self.held_bytes -= size_of::<Held>() + size_of_val(&*stack);
+            if self.spaces.changes_by(time.saturating_add(1)) {
+                self.place_recent();
+                self.spaces.advance(time.saturating_add(1));
+            }
+            let at = pid.map_or(Point::Unmapped(address), |pid| self.point(pid, address));
+            let weight = self.profile.samples.entry((context.0, context.1, at)).or_default();
+            *weight =
+                Weight { hits: weight.hits + 1, period: weight.period.saturating_add(period) };
+            if let Some(pid) = pid.filter(|_| !stack.is_empty()) {
+                self.fold.add(&stack, rules, self.recent.entry((context, pid)).or_default())?;
+            }
+        }
+        self.held = held;
         Ok(())
     }
 }

@@ -14,6 +14,13 @@ use crate::usage::Usage;
 
 const SECONDS: f64 = 5.0;
 
+fn perf_record(cgroup: &Cgroup, scratch: &Scratch) -> std::process::Command {
+    let name = &cgroup.path[1..];
+    command(&format!(
+        "perf record -q -N -a -e cpu-clock -F 997 -G {name} -o {scratch}/perf.data -- sleep {SECONDS}"
+    ))
+}
+
 /// From a cgroup to its hottest function, annotated. `busy` keeps it at work until it is dropped.
 fn to_the_hot_spot<T>(
     name: &str,
@@ -24,11 +31,7 @@ fn to_the_hot_spot<T>(
 ) {
     let figures = |usage: Usage| [usage.cpu_ms, usage.wall_ms - SECONDS * 1e3, usage.memory_mib];
     let perf = || {
-        let record = format!(
-            "perf record -q -N -a -e cpu-clock -F 997 -G {} -o {scratch}/perf.data",
-            &cgroup.path[1..]
-        );
-        let recorded = (busy(), Usage::of(&mut command(&format!("{record} -- sleep {SECONDS}")))).1;
+        let recorded = (busy(), Usage::of(&mut perf_record(cgroup, scratch))).1;
         let reported = recorded.then(&mut command(&format!(
             "perf report --stdio -q --sort symbol -t ; -i {scratch}/perf.data"
         )));
@@ -70,16 +73,28 @@ pub fn redis() {
     to_the_hot_spot("redis", &server, &scratch, "dictFind", || redis.load(&client));
 }
 
+/// Compiles again and again, until the result is dropped.
+fn compile_in(cgroup: &Cgroup, scratch: &Scratch) -> (Process, Cgroup) {
+    let (inner, compile) = (
+        cgroup.child("compiler"),
+        format!("sh -c 'while \"$@\"; do :; done' sh {}", real::rustc(scratch)),
+    );
+    (Process::spawn(inner.adopt(&mut command(&compile))), inner)
+}
+
 pub fn rustc() {
     let (cgroup, scratch) = (Cgroup::default(), Scratch::default());
-    let compile = format!("sh -c 'while \"$@\"; do :; done' sh {}", real::rustc(&scratch));
-    // The loop and the compiler end with their cgroup.
-    let busy = || {
-        let inner = cgroup.child("compiler");
-        (Process::spawn(inner.adopt(&mut command(&compile))), inner)
-    };
-    to_the_hot_spot("rustc", &cgroup, &scratch, "llvm::", busy);
+    to_the_hot_spot("rustc", &cgroup, &scratch, "llvm::", || compile_in(&cgroup, &scratch));
+}
 
+/// perf takes minutes over this.
+pub fn annotate_all() {
+    let (cgroup, scratch) = (Cgroup::default(), Scratch::default());
+    let (compiler, trace) =
+        (compile_in(&cgroup, &scratch), Trace::start(&format!("--cgroup {cgroup} -o {scratch}/s")));
+    Usage::of(&mut perf_record(&cgroup, &scratch));
+    trace.stop();
+    drop(compiler);
     let time = |mut command: std::process::Command, heading: &str| {
         let usage = Usage::of(&mut command);
         assert!(usage.output.matches(heading).count() > 500);

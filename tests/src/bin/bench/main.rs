@@ -16,7 +16,7 @@ fn main() {
     // perf and bpftrace need tracefs, and would mount it on the host.
     peers::mount_tracefs_privately();
     let filter = std::env::args().nth(1).unwrap_or_default();
-    let benchmarks: [(&str, fn()); 11] = [
+    let benchmarks: [(&str, fn()); 12] = [
         ("switch", overhead::switch),
         ("throughput", overhead::throughput),
         ("tracepoint", overhead::tracepoint),
@@ -25,6 +25,7 @@ fn main() {
         ("import", answer::import),
         ("redis", answer::redis),
         ("rustc", answer::rustc),
+        ("annotate-all", answer::annotate_all),
         ("start", answer::start),
         ("glob", answer::glob),
         ("list", answer::list),

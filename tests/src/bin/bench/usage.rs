@@ -36,6 +36,8 @@ impl Usage {
     /// Adds a command that runs after the others.
     pub fn then(self, command: &mut Command) -> Self {
         let mut output = tempfile::tempfile().unwrap();
+        // A child starts with its parent's peak, and this resets that.
+        fs::write("/proc/self/clear_refs", "5").unwrap();
         let start = Instant::now();
         let pid =
             command.stdout(output.try_clone().unwrap()).stderr(Stdio::null()).spawn().unwrap().id();
