@@ -84,28 +84,17 @@ impl Steps {
         }
     }
 
-    /// A perf.data in pipe mode, with `copies` of the steps. Each stack starts with the entry that
+    /// A perf.data with `copies` of the steps. Each stack starts with the entry that
     /// the one before ends with, so every run of the program is in it once for each copy.
     pub fn perf_data(&self, branch_types: u64, copies: usize) -> Vec<u8> {
         const PID: u64 = 7 << 32 | 7;
         // cycles:u at a period of 1,000, with the address, the process, the time and the stack.
-        let attr = [
-            96 << 32,
-            0,
-            1000,
-            0b111 | 1 << 11,
-            0,
-            1 << 5 | 1 << 8,
-            0,
-            0,
-            0,
-            branch_types,
-            0,
-            0,
-            1,
-        ];
-        let mut words =
-            [&[u64::from_le_bytes(*b"PERFILE2"), 16][..], &record(64, 0, &attr)].concat();
+        let attr =
+            [96 << 32, 0, 1000, 0b111 | 1 << 11, 0, 1 << 5 | 1 << 8, 0, 0, 0, branch_types, 0, 0];
+        // The header has the places of the event, which has no ids, and of the records.
+        let header =
+            [u64::from_le_bytes(*b"PERFILE2"), 104, 112, 104, 112, 216, 0, 0, 0, 0, 0, 0, 0];
+        let mut words = [&header[..], &attr, &[0, 0]].concat();
         for line in self.maps.lines() {
             let [range, "r-xp", offset, _, _, path] =
                 line.split_whitespace().collect::<Vec<_>>()[..]
@@ -129,6 +118,7 @@ impl Steps {
             words.extend(record(9, 2, &sample));
             words.extend((time % 500 == 0).then(|| record(68, 0, &[])).into_iter().flatten());
         }
+        words[6] = 8 * words.len() as u64 - words[5];
         bytemuck::cast_slice(&words).into()
     }
 }

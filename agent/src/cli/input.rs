@@ -1,7 +1,7 @@
 //! The snapshot or perf.data that a command reads.
 
 use std::fs::File;
-use std::io::{self, BufReader, IsTerminal, Read};
+use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,7 @@ use crate::analysis::narrow;
 use crate::collect::branches::KernelFolder;
 use crate::event::branches::Filter;
 use crate::names::printable;
-use crate::resolve::{Detail, recorded};
+use crate::resolve::{Detail, Kernel, recorded};
 use crate::snapshot::{Snapshot, file, perf_data};
 
 #[derive(Args)]
@@ -71,18 +71,20 @@ impl Input {
     fn decode(&self, mut input: impl Read, detail: &Detail) -> Result<Snapshot> {
         let mut start = Vec::new();
         input.by_ref().take(8).read_to_end(&mut start)?;
-        let input = BufReader::with_capacity(1 << 17, start.as_slice().chain(input));
+        let input = start.as_slice().chain(input);
         if !perf_data::has_magic(&start) {
             return file::read(input);
         }
         // Every binary that has a sample stays open.
         privilege::raise_limits();
+        // It takes as long as 50 MB of records do, and is not waited for unless it is needed.
+        let kernel = std::thread::spawn(Kernel::load);
         let import = if self.fold_in_kernel {
             privilege::require()?;
             perf_data::read(input, &KernelFolder::new()?)
         } else {
             perf_data::read(input, &perf_data::InProcess)
         };
-        recorded::resolve(&import?, self.symfs.as_deref(), detail)
+        recorded::resolve(&import?, self.symfs.as_deref(), kernel, detail)
     }
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 
@@ -108,10 +109,17 @@ struct Resolver<'a> {
     builder: Builder,
     /// By the index of the file: what was found, or the object that stands for it.
     files: HashMap<u32, Result<Sampled<Binary>, u32>>,
-    kernel: OnceCell<Option<Sampled<Kernel>>>,
+    /// The running kernel, until it is known whether it is the recorded one.
+    running: Option<JoinHandle<Kernel>>,
+    kernel: Option<Sampled<Kernel>>,
 }
 
-pub fn resolve(import: &Import, symfs: Option<&Path>, detail: &Detail) -> Result<Snapshot> {
+pub fn resolve(
+    import: &Import,
+    symfs: Option<&Path>,
+    kernel: JoinHandle<Kernel>,
+    detail: &Detail,
+) -> Result<Snapshot> {
     let directory = symfs.unwrap_or(Path::new("/"));
     let root = Root::new(directory).filter(|_| directory.is_dir());
     let root =
@@ -123,8 +131,14 @@ pub fn resolve(import: &Import, symfs: Option<&Path>, detail: &Detail) -> Result
         index: OnceCell::new(),
     };
     let builder = Builder::new(import.heading.clone());
-    let mut resolver =
-        Resolver { import, store, builder, files: HashMap::new(), kernel: OnceCell::new() };
+    let mut resolver = Resolver {
+        import,
+        store,
+        builder,
+        files: HashMap::new(),
+        running: Some(kernel),
+        kernel: None,
+    };
 
     // In order, so that one recording always gives the same snapshot.
     let mut samples = Vec::from_iter(&import.profile.samples);
@@ -158,11 +172,7 @@ pub fn resolve(import: &Import, symfs: Option<&Path>, detail: &Detail) -> Result
         .into_iter()
         .filter_map(|(_, found)| found.ok())
         .for_each(|binary| binary.describe(&mut builder, &chosen));
-    kernel
-        .into_inner()
-        .flatten()
-        .into_iter()
-        .for_each(|kernel| kernel.describe(&mut builder, &chosen));
+    kernel.into_iter().for_each(|kernel| kernel.describe(&mut builder, &chosen));
     let snapshot = builder.finish();
     snapshot.validate().context("it is damaged")?;
     Ok(snapshot)
@@ -229,21 +239,26 @@ impl Resolver<'_> {
     }
 
     /// The running kernel's symbols serve if it is the same build, at the same addresses.
-    fn in_kernel(&mut self, address: u64, decode: bool) -> End {
+    fn if_recorded(&self, running: JoinHandle<Kernel>) -> Option<Kernel> {
         let Import { heading, profile, build_ids, .. } = self.import;
-        self.kernel.get_or_init(|| {
-            let notes = std::fs::read("/sys/kernel/notes").unwrap_or_default();
-            let is_same = match build_ids.get(&b"[kernel.kallsyms]"[..]).filter(|id| !id.is_empty())
-            {
-                Some(id) => notes.windows(id.len()).any(|window| window == id),
-                None => rustix::system::uname().release().to_string_lossy() == heading.kernel,
-            };
-            let kernel = is_same.then(Kernel::load)?;
-            let start = profile.kernel_start?;
-            (kernel.object(start).1 == start || kernel.start(start) == Some(start))
-                .then(|| Sampled::new(kernel))
-        });
-        match self.kernel.get_mut().and_then(Option::as_mut) {
+        let notes = std::fs::read("/sys/kernel/notes").unwrap_or_default();
+        let is_same = match build_ids.get(&b"[kernel.kallsyms]"[..]).filter(|id| !id.is_empty()) {
+            Some(id) => notes.windows(id.len()).any(|window| window == id),
+            None => rustix::system::uname().release().to_string_lossy() == heading.kernel,
+        };
+        let start = profile.kernel_start.filter(|_| is_same)?;
+        running
+            .join()
+            .ok()
+            .filter(|kernel| kernel.object(start).1 == start || kernel.start(start) == Some(start))
+    }
+
+    fn in_kernel(&mut self, address: u64, decode: bool) -> End {
+        if let Some(running) = self.running.take() {
+            self.kernel = self.if_recorded(running).map(Sampled::new);
+        }
+        let profile = &self.import.profile;
+        match &mut self.kernel {
             Some(kernel) => kernel.in_kernel(&mut self.builder, address, decode),
             None => {
                 let why = "its symbols are known only to root, on the same host, until it reboots";

@@ -4,9 +4,10 @@
 //! the space as it was. `B` is what the caller attaches to each mapping.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap, VecDeque};
+use std::collections::{BinaryHeap, VecDeque};
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use rangemap::RangeMap;
 
 use super::records::{Change, Record, Region};

@@ -130,9 +130,7 @@ fn damage_gives_an_error_or_a_warning() {
     };
     for file in [format!("{scratch}/plain"), format!("{scratch}/packed"), stepped] {
         let whole = fs::read(&file).unwrap();
-        // A cut between two records of a pipe cannot be noticed, so these lengths are odd.
-        let cuts: Vec<_> =
-            (1..20).map(|part| read(&whole[..(whole.len() * part / 20) | 1])).collect();
+        let cuts: Vec<_> = (1..20).map(|part| read(&whole[..whole.len() * part / 20])).collect();
         assert!(
             cuts.iter().all(
                 |(succeeded, text)| !succeeded || text.contains("only a part of the recording")

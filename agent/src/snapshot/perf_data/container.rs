@@ -3,9 +3,9 @@
 //! The linux-perf-data crate allocates whatever size a damaged header names, and cannot read the
 //! sound part of a truncated file.
 
-use std::io::{self, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Buf;
 use zstd::stream::raw::{Decoder, Operation};
 
@@ -78,7 +78,8 @@ fn file(mut prefix: Prefix<impl Read>, sink: &mut impl Sink) -> Result<Result<()
     let mut data_section = (&mut rest).take(data_size);
     let damage = records(&mut data_section, sink);
     // The build ids at the end are worth having even if a record was damaged.
-    let skipped = io::copy(&mut data_section, &mut io::sink());
+    let _ = io::copy(&mut data_section, &mut io::sink());
+    let damage = if data_section.limit() > 0 { Err(anyhow!("it is truncated")) } else { damage };
     let (mut tail, tail_start) = (Prefix(Vec::new(), rest), data.saturating_add(data_size));
     let numbers =
         (0..256).filter(|number| features[*number as usize / 64] >> (number % 64) & 1 == 1);
@@ -89,22 +90,23 @@ fn file(mut prefix: Prefix<impl Read>, sink: &mut impl Sink) -> Result<Result<()
             tail.section(offset.checked_sub(tail_start).context("its header is damaged")?, size)?,
         )
     });
-    Ok(damage.and(skipped.map(drop).map_err(Into::into)).and(features))
+    Ok(damage.and(features))
 }
 
 fn records(input: &mut impl Read, sink: &mut impl Sink) -> Result<()> {
     let (mut body, mut unpacker) =
         (vec![0; 1 << 16], Unpacker { decoder: Decoder::new()?, unpacked: Vec::new() });
+    let input = &mut BufReader::with_capacity(1 << 17, input);
     let cut_short = |error: io::Error| match error.kind() {
-        io::ErrorKind::UnexpectedEof => anyhow::anyhow!("it is truncated"),
+        io::ErrorKind::UnexpectedEof => anyhow!("it is truncated"),
         _ => error.into(),
     };
     loop {
-        let mut header = [0; 8];
-        if input.read(&mut header[..1])? == 0 {
+        if input.fill_buf()?.is_empty() {
             return Ok(());
         }
-        input.read_exact(&mut header[1..]).map_err(cut_short)?;
+        let mut header = [0; 8];
+        input.read_exact(&mut header).map_err(cut_short)?;
         let (kind, misc, size) = split_header(&header)?;
         let body = &mut body[..size - 8];
         input.read_exact(body).map_err(cut_short)?;

@@ -212,16 +212,15 @@ pub fn import() {
             assert!(usage.output.contains(symbol));
             [usage.wall_ms, usage.memory_mib]
         };
-        // perf is spared the call chains, which the agent's report does not show.
+        // perf is asked for what the agent's report shows: branches, and no call chains.
+        let view = if *file == stacks { "--branch-stack" } else { "--no-children -g none" };
         race(
             &format!("report of {size} MB of {name}"),
             ["ms of wall", "MiB"],
             3,
             Compare::Ratio,
             &[
-                ("perf", &|| {
-                    run(command(&format!("perf report --stdio --no-children -g none -i {file}")))
-                }),
+                ("perf", &|| run(command(&format!("perf report --stdio {view} -i {file}")))),
                 ("agent", &|| run(agent(&format!("report {file} --top 200")))),
             ],
         );
