@@ -12,7 +12,7 @@ use crate::sys::loader::Program;
 use crate::sys::perf::{PerfEvent, Target};
 
 /// The share of a thread's CPU time that its hits may take.
-const BUDGET: f64 = 0.0125;
+const BUDGET: f64 = 0.015;
 /// x86-64 has four debug registers.
 const AT_ONCE: usize = 4;
 const MOST_THREADS: usize = 16;
@@ -83,11 +83,16 @@ impl Prober {
             let Some(used) = cpu_time(thread) else { continue };
             self.used.insert(thread, used);
             let earned = used.saturating_sub(before.get(&thread).copied().unwrap_or(used));
-            let hits_per_sample = earned.div_duration_f64(self.cost) * BUDGET
-                / hottest.iter().map(|it| it.heat).sum::<u64>() as f64;
-            let budgets = hottest
-                .iter()
-                .map(|branch| (branch.address, (hits_per_sample * branch.heat as f64) as u32));
+            let (hits, heat) = (
+                earned.div_duration_f64(self.cost) * BUDGET,
+                hottest.iter().map(|it| it.heat).sum::<u64>(),
+            );
+            // Half is shared evenly, since a branch at the end of a cheap block can run as often as any.
+            let share = |branch: &Branch| {
+                (branch.heat as f64 / heat as f64).midpoint(1.0 / hottest.len() as f64)
+            };
+            let budgets =
+                hottest.iter().map(|branch| (branch.address, (hits * share(branch)) as u32));
             // The thread may have gone, or a debugger may have its registers.
             events.extend(
                 budgets

@@ -221,7 +221,7 @@ fn probes_read_thirty_percent() {
     let scratch = Scratch::default();
     let is_native = agent_tests::rig::Feature::Native.is_present();
     let (milliseconds, least_hits, points) =
-        if is_native { (14_000, 4000, 3.0) } else { (4000, 40, 12.0) };
+        if is_native { (12_000, 4000, 3.0) } else { (4000, 40, 12.0) };
     let report = agent::json(&format!(
         "trace --probe-branches -o {scratch}/s -- {} thread thirty={milliseconds}",
         workload::path()
@@ -234,7 +234,11 @@ fn probes_read_thirty_percent() {
         "{thirty}"
     );
     assert_near("probes that were taken", number(&thirty["taken"]), hits * 3 / 10, points / 0.3);
-    let listed = report.list("branches").iter().find(|branch| branch["executed"] == hits).unwrap();
+    let listed = report
+        .list("branches")
+        .iter()
+        .find(|branch| branch["executed"] == hits && branch["taken"] == thirty["taken"])
+        .unwrap();
     assert!(
         listed["probed"] == true
             && listed["kind"] == "cond"
