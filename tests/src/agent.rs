@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek};
 use std::process::{ChildStderr, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -10,6 +11,9 @@ use serde_json::Value;
 use crate::workload::Process;
 
 pub const NOBODY: u32 = 65534;
+
+/// Set when a report says that the kernel kept context switches from the agent.
+pub static SAW_UNSEEN_SWITCHES: AtomicBool = AtomicBool::new(false);
 
 pub fn agent(arguments: &str) -> Command {
     let mut command = Command::new(crate::program("agent"));
@@ -121,7 +125,11 @@ pub fn number(value: &Value) -> u64 {
 impl Report {
     #[track_caller]
     pub fn parse(text: &str) -> Self {
-        Self(serde_json::from_str(text).unwrap_or_else(|error| panic!("{error}: {text}")))
+        let value: Value =
+            serde_json::from_str(text).unwrap_or_else(|error| panic!("{error}: {text}"));
+        SAW_UNSEEN_SWITCHES
+            .fetch_or(value["lost"]["unseen_switches"].as_u64() > Some(0), Ordering::Relaxed);
+        Self(value)
     }
 
     #[track_caller]

@@ -14,17 +14,21 @@ const DIGEST: &str = "agent/bpf/digest";
 
 fn cargo<'a>(sh: &'a Shell, subcommand: &str, architecture: &str) -> Result<Cmd<'a>> {
     let linker = tools::bpf_linker(sh)?;
-    let home = std::env::home_dir().unwrap_or_default();
-    let flags = [
+    let mut flags = vec![
         format!("--cfg=bpf_target_arch=\"{architecture}\""),
         format!("-Clinker={}", linker.display()),
         "-Clink-arg=--btf".into(),
         "-Ctarget-cpu=v3".into(),
-        // BTF holds source paths. The last prefix that matches wins.
-        format!("--remap-path-prefix={}=~", home.display()),
-        format!("--remap-path-prefix={}=.", sh.current_dir().display()),
         "-Zlocation-detail=none".into(),
     ];
+    // BTF holds source paths. The last prefix that matches wins.
+    let home = std::env::home_dir().unwrap_or_default();
+    let cargo_home = sh.var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from);
+    let registries =
+        sh.read_dir(cargo_home.join("registry/src"))?.into_iter().map(|path| (path, "crates"));
+    for (path, short) in [(home, "~"), (sh.current_dir(), ".")].into_iter().chain(registries) {
+        flags.push(format!("--remap-path-prefix={}={short}", path.display()));
+    }
     Ok(tools::cargo_with_std_source(sh)?
         .args([subcommand, "--quiet", "--package=agent-ebpf", "--features=bpf", "--profile=bpf"])
         .args(["--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir=target/ebpf"])

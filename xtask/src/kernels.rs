@@ -50,12 +50,17 @@ fn download(
     architecture: &str,
     package: &str,
 ) -> Result<()> {
-    let archive = if release.ends_with("-security") { "debian-security" } else { "debian" };
+    // The host's own mirror has the other releases too.
+    let own = if release.ends_with("-security") { "bookworm-security " } else { "bookworm " };
+    let sources =
+        cmd!(sh, "apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)'")
+            .read()?;
+    let archive = sources
+        .lines()
+        .find_map(|line| line.strip_prefix(own))
+        .with_context(|| format!("apt has no source for {own}"))?;
     let keyring = "[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]";
-    sh.write_file(
-        work.join("sources.list"),
-        format!("deb {keyring} http://deb.debian.org/{archive} {release} main\n"),
-    )?;
+    sh.write_file(work.join("sources.list"), format!("deb {keyring} {archive} {release} main\n"))?;
     sh.write_file(work.join("status"), "")?;
     sh.create_dir(work.join("lists/partial"))?;
     let _in_work = sh.push_dir(work);

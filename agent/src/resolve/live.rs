@@ -65,6 +65,15 @@ impl<R: RecordSource> Resolver<R> {
     /// Opens the files of a process that has had its first sample, since it may soon be gone.
     pub fn first_sight(&mut self, pid: u32) {
         self.host.catch_up();
+        // By now the process may have left the code that it shared with its parent.
+        if let Some(parent) = self
+            .host
+            .spaces
+            .parent(pid)
+            .filter(|parent| self.host.spaces.lineage(*parent).unlisted == Some(*parent))
+        {
+            self.host.list(parent);
+        }
         let mut lineage = self.host.spaces.lineage(pid);
         if let Some(unlisted) = lineage.unlisted {
             self.host.list(unlisted);

@@ -86,6 +86,12 @@ fn host_time(columns: &[usize]) -> u64 {
     columns.iter().map(|column| fields[*column].parse::<u64>().unwrap() * 10_000_000).sum()
 }
 
+/// The error allowed in a time, in percent. The CPUs of a guest take turns on one thread, so either
+/// may stand still for tens of milliseconds between the scheduler's look at the clock and ours.
+fn tolerance() -> f64 {
+    if agent_tests::rig::Feature::Guest.is_present() { 10.0 } else { 3.0 }
+}
+
 /// `cpu.stat` leaves out the time that a hypervisor took from a running task, and a clock cannot.
 fn stolen_percent(since: u64, of_ns: u64) -> f64 {
     100.0 * (host_time(&[8]) - since) as f64 / of_ns as f64
@@ -98,15 +104,16 @@ fn cpu_clock_matches_cpu_stat() {
         let mut workloads = [0, 1].map(|index| {
             Workload::start(&cgroups[index], &format!("pin=0 wait spin={} wait", 200 + 300 * index))
         });
-        let trace =
-            Trace::start(&format!("--cgroup {top} --scope {scope} -e cpu-clock,task-clock"));
+        let trace = Trace::start(&format!(
+            "--cgroup {top} --scope {scope} -e cpu-clock,task-clock --sample none"
+        ));
         let (before, stolen) = (cgroups.each_ref().map(Cgroup::usage_ns), host_time(&[8]));
         Workload::step_together(&mut workloads);
         let report = trace.stop();
         for (cgroup, before) in cgroups.iter().zip(before) {
             let (counted, truth) =
                 (report.own(&cgroup.path, "cpu-clock"), cgroup.usage_ns() - before);
-            assert_near("cpu-clock", counted, truth, 3.0 + stolen_percent(stolen, truth));
+            assert_near("cpu-clock", counted, truth, tolerance() + stolen_percent(stolen, truth));
             assert_eq!(report.own(&cgroup.path, "task-clock"), counted);
         }
     }
@@ -138,7 +145,12 @@ fn a_task_that_never_leaves_its_cpu_is_counted() {
         });
         let duration = number(&report.0["duration_ns"]);
         let others = 100.0 * (waited() - before) as f64 / duration as f64;
-        assert_near("a whole CPU", report.own(&cgroup.path, "cpu-clock"), duration, 3.0 + others);
+        assert_near(
+            "a whole CPU",
+            report.own(&cgroup.path, "cpu-clock"),
+            duration,
+            tolerance() + others,
+        );
     }
 }
 
@@ -163,7 +175,7 @@ fn a_running_task_that_is_moved_is_split() {
                 "a moved task",
                 report.own(&cgroup.path, "cpu-clock"),
                 truth,
-                3.0 + stolen_percent(stolen, truth),
+                tolerance() + stolen_percent(stolen, truth),
             );
         }
     });

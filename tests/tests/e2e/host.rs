@@ -99,7 +99,7 @@ fn more_than_64_cpus_with_gaps() {
 fn hidden_kernel_addresses() {
     let _restricted = Setting::new("/proc/sys/kernel/kptr_restrict", "2");
     let report = agent::json(&format!("trace -- {} spin=200 kernel=100", workload::path()));
-    report.assert_hot("spin");
+    assert!(report.hits_in("spin") > 50, "{}", report.0["functions"]);
     let kernel: Vec<_> =
         report.list("functions").iter().filter(|row| row["object"] == "[kernel]").collect();
     assert!(

@@ -20,6 +20,9 @@ mod samples;
 mod snapshots;
 mod tracepoints;
 
+use std::sync::atomic::Ordering;
+
+use agent_tests::agent::SAW_UNSEEN_SWITCHES;
 use agent_tests::rig::Feature;
 use libtest_mimic::{Arguments, Completion, Trial};
 
@@ -55,6 +58,21 @@ pub fn pause(milliseconds: u64) {
     std::thread::sleep(std::time::Duration::from_millis(milliseconds));
 }
 
+/// A failed test is tried once more in two cases that disturb its true answer: in a guest, whose CPUs
+/// stand still whenever the emulator does, and after a report that says that the kernel left context
+/// switches out of its tracepoint.
+fn run(test: &Test) {
+    SAW_UNSEEN_SWITCHES.store(false, Ordering::Relaxed);
+    match std::panic::catch_unwind(test.run) {
+        Ok(()) => {}
+        Err(_) if Feature::Guest.is_present() || SAW_UNSEEN_SWITCHES.load(Ordering::Relaxed) => {
+            println!("trying once more");
+            (test.run)();
+        }
+        Err(panic) => std::panic::resume_unwind(panic),
+    }
+}
+
 fn trial(test: &'static Test) -> Trial {
     Trial::ignorable_test(test.name.trim_start_matches("e2e::"), || {
         let missing: Vec<_> = test.needs.iter().filter(|need| !need.is_present()).collect();
@@ -63,7 +81,7 @@ fn trial(test: &'static Test) -> Trial {
                 Err(format!("the rig declares {declared:?}, but it is missing").into())
             }
             None if missing.is_empty() => {
-                (test.run)();
+                run(test);
                 Ok(Completion::Completed)
             }
             None => Ok(Completion::ignored_with(format!("needs {missing:?}"))),

@@ -142,7 +142,7 @@ fn two_containers_with_different_programs_at_one_path() {
         let (cgroup, image) = (top.child(name), Scratch::default());
         write_variant(&format!("{image}/app"), name.as_bytes().try_into().unwrap());
         let steps = format!(
-            "mount={mount}:{image}:{place} {} spin=150",
+            "mount={mount}:{image}:{place} {} spin=400",
             steps.replace("APP", &format!("{place}/app"))
         );
         (Workload::start(&cgroup, &steps), cgroup, image, name)

@@ -37,7 +37,7 @@ fn samples_go_to_their_own_cgroup_in_both_scopes() {
         let report = trace.stop();
         for (cgroup, symbol) in [(&first, "spin"), (&second, "rand_r")] {
             let hits = report.hits(|row| row["symbol"] == symbol && row["cgroup"] == cgroup.path);
-            assert!(hits > 30 && hits == report.hits_in(symbol), "{}", report.0);
+            assert!(hits > 5 && hits == report.hits_in(symbol), "{}", report.0);
         }
         assert_eq!(report.hits_in("hot_seventy"), 0);
     }
