@@ -12,7 +12,7 @@ use crate::sys::loader::Program;
 use crate::sys::perf::{PerfEvent, Target};
 
 /// The share of a thread's CPU time that its hits may take.
-const BUDGET: f64 = 0.015;
+const BUDGET: f64 = 0.0125;
 /// x86-64 has four debug registers.
 const AT_ONCE: usize = 4;
 const MOST_THREADS: usize = 16;
