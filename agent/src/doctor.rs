@@ -169,6 +169,7 @@ impl Host<'_> {
             pids: Default::default(),
             branches: None,
             probes_branches: false,
+            stacks: false,
             scope: None,
             map_entries: None,
         };

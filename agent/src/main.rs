@@ -11,8 +11,10 @@ mod names;
 mod recording;
 mod render;
 mod resolve;
+mod serve;
 mod snapshot;
 mod sys;
+mod top;
 
 use std::process::ExitCode;
 

@@ -15,7 +15,8 @@ pub enum Feature {
     Guest,
     /// Not emulated, so it can take large workloads.
     Native,
-    /// gcc, g++, objcopy, rustc, perf, redis, the PGO tools, and the debug symbols of the C library.
+    /// The compilers, runtimes and peers that `cargo xtask test` installs, and the debug symbols of
+    /// the C library.
     Tools,
     TwoCpus,
     ManyCpus,
@@ -84,6 +85,17 @@ impl Feature {
                 "create_gcov",
                 "perf2bolt-22",
                 "llvm-profgen-22",
+                "go",
+                "chromium",
+                "chromedriver",
+                "tmux",
+                "prometheus",
+                "promtool",
+                "node",
+                "java",
+                "python3",
+                "python3.12",
+                "xz",
             ]
             .iter()
             .all(|tool| {

@@ -6,6 +6,7 @@ mod guest;
 mod kernels;
 mod rigs;
 mod tools;
+mod web;
 
 use std::path::Path;
 use std::time::Instant;
@@ -82,6 +83,7 @@ fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --quiet --workspace --all-targets --locked --keep-going -- -Dwarnings")
         .run()?;
+    web::lint(sh)?;
     bpf::lint(sh)
 }
 

@@ -71,6 +71,7 @@ mod tests {
         let cgroup = |(path, value): (&str, u64)| Cgroup {
             path: path.into(),
             counts: vec![Count::interval(value, 1, 1)],
+            pod: None,
         };
         let cgroups = [("/a/b/c", 100), ("/a-1", 1000), ("/a", 1), ("/", 10_000), ("/a/d", 10)]
             .map(cgroup)

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::AddAssign;
 
-use crate::snapshot::{Sample, Snapshot};
+use crate::snapshot::{Sample, Snapshot, Stack};
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Weight {
@@ -12,10 +12,22 @@ pub struct Weight {
     pub period: u64,
 }
 
+impl AddAssign for Weight {
+    fn add_assign(&mut self, other: Self) {
+        self.hits += other.hits;
+        self.period += other.period;
+    }
+}
+
 impl AddAssign<&Sample> for Weight {
     fn add_assign(&mut self, sample: &Sample) {
-        self.hits += sample.hits;
-        self.period += sample.period;
+        *self += Self { hits: sample.hits, period: sample.period };
+    }
+}
+
+impl AddAssign<&Stack> for Weight {
+    fn add_assign(&mut self, stack: &Stack) {
+        *self += Self { hits: stack.hits, period: stack.period };
     }
 }
 

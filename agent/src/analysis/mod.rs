@@ -3,6 +3,7 @@
 pub mod annotate;
 pub mod branches;
 pub mod breakdowns;
+pub mod calls;
 pub mod counters;
 pub mod disassemble;
 pub mod functions;

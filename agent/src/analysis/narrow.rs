@@ -26,6 +26,7 @@ pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
     let kept = renumber(&mut snapshot.cgroups, |cgroup| is_within(&cgroup.path, top));
     let keep = |cgroup: &mut u32| kept[*cgroup as usize].map(|index| *cgroup = index).is_some();
     snapshot.samples.retain_mut(|sample| keep(&mut sample.cgroup));
+    snapshot.stacks.retain_mut(|stack| keep(&mut stack.cgroup));
     snapshot.tallies.retain_mut(|tally| keep(&mut tally.cgroup));
     for flows in [&mut snapshot.edges, &mut snapshot.runs] {
         flows.retain_mut(|flow| keep(&mut flow.span.cgroup));
@@ -45,6 +46,7 @@ pub fn to_event(snapshot: &mut Snapshot, given: &str) -> Result<()> {
     let kept = renumber(&mut snapshot.events, |other| *other == event);
     let keep = |event: &mut u32| kept[*event as usize].map(|index| *event = index).is_some();
     snapshot.samples.retain_mut(|sample| keep(&mut sample.event));
+    snapshot.stacks.retain_mut(|stack| keep(&mut stack.event));
     for flows in [&mut snapshot.edges, &mut snapshot.runs] {
         flows.retain_mut(|flow| keep(&mut flow.span.event));
     }

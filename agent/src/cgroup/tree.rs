@@ -124,13 +124,13 @@ impl Tree {
     }
 
     /// The selected cgroups that exist.
-    pub fn live(&self) -> impl Iterator<Item = &str> {
+    pub fn live(&self) -> impl Iterator<Item = &Arc<str>> {
         let removed: HashSet<_> = self.removed.iter().map(|(_, id)| id).collect();
         let live = self
             .paths
             .iter()
             .filter(move |(id, path)| !removed.contains(id) && self.is_selected(path));
-        live.map(|(_, path)| &**path)
+        live.map(|(_, path)| path)
     }
 
     /// A cgroup whose name was missed still counts towards its subtree.

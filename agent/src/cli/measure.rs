@@ -55,6 +55,9 @@ pub struct Measure {
     #[arg(short = 'c', long, value_name = "N", conflicts_with = "freq")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..1 << 63))]
     period: Option<u64>,
+    /// Record the kernel and user call stack of each sample
+    #[arg(short = 'g', long)]
+    stacks: bool,
     /// Record every taken branch with each sample, as `-j any`
     #[arg(short = 'b', long, conflicts_with = "branch_filter")]
     branch_any: bool,
@@ -104,6 +107,7 @@ impl Measure {
             counted_by_default: self.events.is_default(),
             pids: Pids::new(&self.pid.concat(), &self.exclude_pid.concat())?,
             sampled,
+            stacks: self.stacks,
             branches,
             probes_branches: self.probe_branches,
             sampled_by_default: self.sample.is_empty(),

@@ -2,15 +2,21 @@
 
 mod annotate;
 mod child;
+mod diff;
 mod doctor;
 mod events;
 mod export;
 mod input;
 mod list;
+mod manual;
 mod measure;
+mod merge;
 mod output;
 mod privilege;
 mod report;
+mod serve;
+mod snapshot;
+mod top;
 mod trace;
 
 use std::fmt;
@@ -30,8 +36,15 @@ pub enum Command {
     List(list::List),
     Report(report::Report),
     Annotate(annotate::Annotate),
+    Diff(diff::Diff),
+    Merge(merge::Merge),
     Export(export::Export),
+    Serve(Box<serve::Serve>),
+    Snapshot(snapshot::Snapshot),
+    Top(Box<top::Top>),
     Doctor(doctor::Doctor),
+    #[command(hide = true)]
+    Manual(manual::Manual),
 }
 
 impl Command {
@@ -42,6 +55,12 @@ impl Command {
             Self::Report(report) => report.run(),
             Self::Annotate(annotate) => annotate.run(),
             Self::Export(export) => export.run(),
+            Self::Diff(diff) => diff.run(),
+            Self::Merge(merge) => merge.run(),
+            Self::Serve(serve) => serve.run(),
+            Self::Snapshot(snapshot) => snapshot.run(),
+            Self::Top(top) => top.run(),
+            Self::Manual(manual) => manual.run(),
             Self::Doctor(doctor) => doctor.run(),
         }?;
         Ok(ExitCode::SUCCESS)

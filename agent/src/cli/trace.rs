@@ -256,6 +256,7 @@ impl Trace {
                 progress.tick();
                 Ok(Reader::Present)
             }
+            Update::Cut(_) => Ok(Reader::Present),
             Update::Period { counters, elapsed_ns } => {
                 let Presentation { format, top } = &self.presentation;
                 let text = |out: &mut dyn Write| {

@@ -154,7 +154,7 @@ impl Collector {
         self.mappings.clone()
     }
 
-    pub fn live_cgroups(&self) -> impl Iterator<Item = &str> {
+    pub fn live_cgroups(&self) -> impl Iterator<Item = &Arc<str>> {
         self.tree.live()
     }
 

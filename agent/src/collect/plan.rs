@@ -29,6 +29,7 @@ pub struct Request {
     /// Then only the first of `sampled` that opens is used.
     pub sampled_by_default: bool,
     pub rate: Rate,
+    pub stacks: bool,
     pub branches: Option<Filter>,
     pub probes_branches: bool,
     /// `None` is `auto`.
@@ -81,6 +82,7 @@ pub struct Plan {
     /// The group of a clock in cgroup scope, against which timed groups in that scope are scaled.
     pub cgroup_clock: Option<usize>,
     pub samplers: Vec<Sampler>,
+    pub stacks: bool,
     pub probes_branches: bool,
     pub map_entries: Option<usize>,
 }

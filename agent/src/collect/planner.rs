@@ -73,6 +73,7 @@ impl Plan {
             cgroup_clock: None,
             samplers: Vec::new(),
             probes_branches: request.probes_branches,
+            stacks: request.stacks,
             map_entries: request.map_entries,
         };
         let mut planner = Planner { request, trial, plan };

@@ -4,11 +4,13 @@ pub mod annotation;
 mod branches;
 mod breakdowns;
 pub mod doctor;
+pub mod html;
 pub mod json;
 pub mod list;
+pub mod metrics;
 pub mod pgo;
 pub mod report;
-mod table;
+pub mod table;
 
 use anstyle::Style;
 

@@ -122,6 +122,11 @@ impl<C: Code> Sampled<C> {
         })
     }
 
+    /// For a new builder, in which the old indices mean nothing.
+    pub fn forget(&mut self) {
+        self.functions = HashMap::new();
+    }
+
     pub fn functions(&self) -> impl Iterator<Item = u32> {
         self.functions.values().copied()
     }

@@ -230,8 +230,8 @@ impl Files {
         self.open.len() >= MOST_OPEN
     }
 
-    pub fn drain(&mut self) -> impl Iterator<Item = Sampled<Binary>> {
-        self.open.drain().map(|(_, open)| open.binary)
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Sampled<Binary>> {
+        self.open.values_mut().map(|open| &mut open.binary)
     }
 }
 

@@ -259,12 +259,19 @@ impl<R: RecordSource> Resolver<R> {
         }
     }
 
-    pub fn finish(mut self) -> Builder {
+    /// Completes and returns what has been added so far, and goes on with `next`.
+    pub fn cut(&mut self, next: Builder) -> Builder {
         self.add_kernel_samples(true);
-        let chosen =
-            self.detail.choose(&self.builder, 0..self.builder.snapshot.functions.len() as u32);
-        self.kernel.into_iter().for_each(|kernel| kernel.describe(&mut self.builder, &chosen));
-        self.files.drain().for_each(|binary| binary.describe(&mut self.builder, &chosen));
-        self.builder
+        let mut done = std::mem::replace(&mut self.builder, next);
+        let chosen = self.detail.choose(&done, 0..done.snapshot.functions.len() as u32);
+        if let Some(kernel) = &mut self.kernel {
+            kernel.describe(&mut done, &chosen);
+            kernel.forget();
+        }
+        for binary in self.files.all() {
+            binary.describe(&mut done, &chosen);
+            binary.forget();
+        }
+        done
     }
 }

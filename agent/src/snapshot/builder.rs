@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use foldhash::HashMap;
 
 use super::{
-    Cgroup, Count, Flow, Function, Object, Outcomes, Place, Position, Sample, Snapshot, Source,
-    Span, Tally,
+    Cgroup, Count, Flow, Frame, Function, Object, Outcomes, Place, Position, Sample, Site,
+    Snapshot, Source, Span, Stack, Tally,
 };
 
 /// A field such as an address has no end of values, and memory has.
@@ -17,8 +17,13 @@ pub struct Builder {
     pub snapshot: Snapshot,
     cgroups: HashMap<String, u32>,
     objects: HashMap<Object, u32>,
-    /// By object, address, and a hash of the name and code: a build id can be missing or forged.
+    /// By object, address and a hash of the name. A build id can be missing or forged, so a namesake
+    /// with other code has the hash of that too.
     functions: HashMap<(u32, u64, u64), u32>,
+    sites: HashMap<Place, u32>,
+    frames: HashMap<Frame, u32>,
+    /// By the stack with no hits and no period.
+    stacks: HashMap<Stack, u32>,
     sources: HashMap<(u32, String), u32>,
     positions: HashMap<Position, u32>,
     /// By the sample with no hits and no period.
@@ -58,6 +63,7 @@ impl Builder {
         intern(&mut self.cgroups, &mut self.snapshot.cgroups, path.into(), |path| Cgroup {
             path: path.clone(),
             counts,
+            pod: None,
         })
     }
 
@@ -72,13 +78,40 @@ impl Builder {
         intern(&mut self.objects, &mut self.snapshot.objects, object, Object::clone)
     }
 
+    /// A function that has only been a caller has no code. It gets it when it is added again with it.
     pub fn function(&mut self, function: Function) -> u32 {
-        let key = (
-            function.object,
-            function.address,
-            self.hasher.hash_one((&function.name, &function.code)),
-        );
+        let mut key = (function.object, function.address, self.hasher.hash_one(&function.name));
+        if let Some(&index) = self.functions.get(&key) {
+            let known = &mut self.snapshot.functions[index as usize];
+            if known.code.is_empty() && (!function.code.is_empty() || known.why_no_code.is_empty())
+            {
+                *known = function;
+                return index;
+            }
+            if function.code.is_empty() || function.code == known.code {
+                return index;
+            }
+            key.2 = self.hasher.hash_one((&function.name, &function.code));
+        }
         intern(&mut self.functions, &mut self.snapshot.functions, key, |_| function)
+    }
+
+    pub fn site(&mut self, place: Place) -> u32 {
+        intern(&mut self.sites, &mut self.snapshot.sites, place, |&place| Site {
+            place,
+            position: None,
+        })
+    }
+
+    pub fn frame(&mut self, frame: Frame) -> u32 {
+        intern(&mut self.frames, &mut self.snapshot.frames, frame, |frame| *frame)
+    }
+
+    pub fn add_stack(&mut self, stack: Stack) {
+        let key = Stack { hits: 0, period: 0, ..stack };
+        let index = intern(&mut self.stacks, &mut self.snapshot.stacks, key, |key| *key);
+        let sum = &mut self.snapshot.stacks[index as usize];
+        (sum.hits, sum.period) = (sum.hits + stack.hits, sum.period.saturating_add(stack.period));
     }
 
     /// Two objects can have different files at one path.
@@ -136,6 +169,7 @@ impl Builder {
         }
         // Sorted samples compress better.
         self.snapshot.samples.sort_unstable();
+        self.snapshot.stacks.sort_unstable();
         self.snapshot
     }
 }

@@ -71,7 +71,7 @@ mod tests {
     }
 
     fn example() -> Snapshot {
-        let cgroups = vec![Cgroup { path: "/a".into(), counts: Vec::new() }];
+        let cgroups = vec![Cgroup { path: "/a".into(), ..Cgroup::default() }];
         Snapshot { duration_ns: 5, host: "node".into(), cgroups, ..Snapshot::default() }
     }
 

@@ -6,7 +6,9 @@ mod count;
 pub mod file;
 mod model;
 pub mod perf_data;
+mod stack;
 mod validate;
 
 pub use branch::*;
 pub use model::*;
+pub use stack::*;

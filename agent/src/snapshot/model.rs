@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use prost::{Enumeration, Message, Oneof};
 
-use super::{Flow, Place, Segment};
+use super::{Flow, Frame, Place, Segment, Site, Stack};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Snapshot {
@@ -51,6 +51,12 @@ pub struct Snapshot {
     /// Only from stacks that had every taken branch.
     #[prost(message, repeated, tag = "19")]
     pub runs: Vec<Flow>,
+    #[prost(message, repeated, tag = "20")]
+    pub sites: Vec<Site>,
+    #[prost(message, repeated, tag = "21")]
+    pub frames: Vec<Frame>,
+    #[prost(message, repeated, tag = "22")]
+    pub stacks: Vec<Stack>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -123,6 +129,20 @@ pub struct Cgroup {
     /// For its own tasks, one for each counter.
     #[prost(message, repeated, tag = "2")]
     pub counts: Vec<Count>,
+    /// For a pod's own cgroup and those below it.
+    #[prost(message, optional, tag = "3")]
+    pub pod: Option<Pod>,
+}
+
+#[derive(Clone, Eq, Hash, Ord, PartialEq, PartialOrd, Message)]
+pub struct Pod {
+    #[prost(string, tag = "1")]
+    pub namespace: String,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    /// Empty for the pod's own cgroup and for its sandbox.
+    #[prost(string, tag = "3")]
+    pub container: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

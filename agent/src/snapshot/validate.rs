@@ -9,6 +9,12 @@ fn has<T>(list: &[T], index: u32) -> bool {
     (index as usize) < list.len()
 }
 
+fn sums_fit(mut weights: impl Iterator<Item = (u64, u64)>) -> bool {
+    let add =
+        |sums: (u64, u64), (hits, period)| sums.0.checked_add(hits).zip(sums.1.checked_add(period));
+    weights.try_fold((0, 0), add).is_some()
+}
+
 impl Snapshot {
     fn has_place(&self, place: Place) -> bool {
         has(&self.objects, place.object)
@@ -61,17 +67,29 @@ impl Snapshot {
                 "a branch refers to something that is missing"
             );
         }
-        let mut sums = Some((0_u64, 0_u64));
-        for sample in &self.samples {
-            let known = has(&self.events, sample.event)
-                && has(&self.cgroups, sample.cgroup)
-                && self.has_place(sample.place());
-            ensure!(known, "a sample refers to something that is missing");
-            sums = sums.and_then(|sums| {
-                sums.0.checked_add(sample.hits).zip(sums.1.checked_add(sample.period))
-            });
+        for site in &self.sites {
+            let known = site.position.is_none_or(|position| has(&self.positions, position));
+            ensure!(
+                known && self.has_place(site.place),
+                "a site refers to something that is missing"
+            );
         }
-        ensure!(sums.is_some(), "its samples add up to more than 64 bits");
+        for (frame, index) in self.frames.iter().zip(0..) {
+            ensure!(has(&self.sites, frame.site), "a frame refers to no site");
+            ensure!(frame.caller.is_none_or(|caller| caller < index), "a frame is its own caller");
+        }
+        let has_owner = |event, cgroup| has(&self.events, event) && has(&self.cgroups, cgroup);
+        for stack in &self.stacks {
+            let known = has_owner(stack.event, stack.cgroup) && has(&self.frames, stack.frame);
+            ensure!(known, "a stack refers to something that is missing");
+        }
+        for sample in &self.samples {
+            let known = has_owner(sample.event, sample.cgroup) && self.has_place(sample.place());
+            ensure!(known, "a sample refers to something that is missing");
+        }
+        let fits = sums_fit(self.samples.iter().map(|sample| (sample.hits, sample.period)))
+            && sums_fit(self.stacks.iter().map(|stack| (stack.hits, stack.period)));
+        ensure!(fits, "its samples add up to more than 64 bits");
         Ok(())
     }
 }

@@ -4,20 +4,30 @@ mod annotate;
 mod branches;
 mod cgroups;
 mod command;
+mod compare;
 mod counters;
 mod doctor;
 mod errors;
+mod exports;
+mod faults;
 mod filters;
 mod host;
+mod html;
 mod imports;
+mod install;
 mod list;
 mod names;
 mod peers;
 mod pids;
 mod pmu;
+mod pods;
 mod recordings;
 mod samples;
+mod serve;
 mod snapshots;
+mod stacks;
+mod symbols;
+mod top;
 mod tracepoints;
 
 use std::sync::atomic::Ordering;
@@ -124,6 +134,16 @@ fn main() {
         doctor::TESTS,
         pmu::TESTS,
         peers::TESTS,
+        stacks::TESTS,
+        symbols::TESTS,
+        exports::TESTS,
+        compare::TESTS,
+        html::TESTS,
+        pods::TESTS,
+        serve::TESTS,
+        top::TESTS,
+        faults::TESTS,
+        install::TESTS,
         host::TESTS,
     ];
     libtest_mimic::run(&arguments, modules.into_iter().flatten().map(trial).collect()).exit();

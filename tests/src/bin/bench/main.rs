@@ -3,8 +3,10 @@
 mod answer;
 mod overhead;
 mod peers;
+mod serve;
 mod table;
 mod usage;
+mod wide;
 
 use agent_tests::rig::Feature;
 
@@ -16,7 +18,7 @@ fn main() {
     // perf and bpftrace need tracefs, and would mount it on the host.
     peers::mount_tracefs_privately();
     let filter = std::env::args().nth(1).unwrap_or_default();
-    let benchmarks: [(&str, fn()); 12] = [
+    let benchmarks: &[(&str, fn())] = &[
         ("switch", overhead::switch),
         ("throughput", overhead::throughput),
         ("tracepoint", overhead::tracepoint),
@@ -29,6 +31,8 @@ fn main() {
         ("start", answer::start),
         ("glob", answer::glob),
         ("list", answer::list),
+        ("serve", serve::run),
+        ("wide", wide::run),
     ];
     println!("Each figure is a median, with the lowest and the highest in brackets.");
     benchmarks.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, run)| run());

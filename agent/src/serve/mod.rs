@@ -1,0 +1,1 @@
+//! The daemon: its loop, its history and its HTTP.
