@@ -57,9 +57,9 @@ fn main() -> Result<()> {
         Task::Test { rig, filter } => test(&sh, &rig, filter.as_deref()),
         Task::Lint => lint(&sh),
         Task::Bench { filter } => {
-            tools::apt(&sh, rigs::HOST_PACKAGES)?;
+            let variables = tools::for_host(&sh)?;
             let bench = build::programs(&sh, Architecture::HOST)?.directory.join("bench");
-            Ok(tools::as_root(&sh, &tools::toolchain_variables(&sh), bench).args(filter).run()?)
+            Ok(tools::as_root(&sh, &variables, bench).args(filter).run()?)
         }
         Task::BuildEbpf => bpf::build(&sh),
     }

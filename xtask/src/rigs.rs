@@ -10,17 +10,6 @@ use crate::build::Programs;
 use crate::guest::Guest;
 use crate::{build, tools};
 
-pub const HOST_PACKAGES: &[&str] = &[
-    "g++",
-    "libc6-dbg",
-    "linux-perf",
-    "redis-server",
-    "redis-tools",
-    "bpftrace",
-    "autofdo",
-    "bolt-22",
-    "llvm-22",
-];
 const HOST_OFFERS: &str = "Root,Native,Tools,TwoCpus,Breakpoints";
 
 struct Rig {
@@ -101,9 +90,8 @@ pub fn run(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<Vec<&'st
 
     let mut failed = Vec::new();
     if is_chosen("host") {
-        tools::apt(sh, HOST_PACKAGES)?;
+        let mut variables = tools::for_host(sh)?;
         println!("rig host");
-        let mut variables = tools::toolchain_variables(sh);
         variables.push(format!("AGENT_TEST_OFFERS={HOST_OFFERS}"));
         failed.extend(
             tools::as_root(sh, &variables, e2e).args(filter).quiet().run().err().map(|_| "host"),

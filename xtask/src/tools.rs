@@ -4,13 +4,31 @@ use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 const RUST: &str = "1.95.0";
 const BPF_LINKER: &str = "0.13.0";
 /// The LLVM of the Rust release above.
 pub const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
+const HOST_PACKAGES: &[&str] = &[
+    "g++",
+    "libc6-dbg",
+    "linux-perf",
+    "redis-server",
+    "redis-tools",
+    "bpftrace",
+    "autofdo",
+    "bolt-22",
+    "llvm-22",
+    "chromium",
+    "chromium-driver",
+    "fonts-dejavu-core",
+    "tmux",
+    "prometheus",
+    "python3",
+    "xz-utils",
+];
 
 /// The cache entry `name`, which `make` fills the first time. An interrupted `make` is run again.
 pub fn cached(sh: &Shell, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
@@ -48,14 +66,52 @@ pub fn apt(sh: &Shell, packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let apt_get = || as_root(sh, &["DEBIAN_FRONTEND=noninteractive".into()], "apt-get").arg("-qq");
+    // The last two keep systemd and sysvinit from starting a package's service.
+    let variables =
+        ["DEBIAN_FRONTEND=noninteractive", "SYSTEMD_OFFLINE=1", "RUNLEVEL=1"].map(String::from);
+    let apt_get = || as_root(sh, &variables, "apt-get").arg("-qq");
     apt_get()
         .arg("update")
         .run()
         .and_then(|()| {
             apt_get().args(["install", "--yes", "--no-install-recommends"]).args(&missing).run()
         })
-        .with_context(|| format!("cannot install the Debian packages {}", missing.join(", ")))
+        .with_context(|| format!("cannot install the Debian packages {}", missing.join(", ")))?;
+    // Nor is it to start at the next boot.
+    for service in missing.iter().filter(|name| Path::new("/etc/init.d").join(name).exists()) {
+        as_root(sh, &variables, "update-rc.d").args([service, "disable"]).run()?;
+    }
+    Ok(())
+}
+
+fn has_program(name: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|path| path.join(name).exists())
+}
+
+/// The cache entry `name`, with packages of conda-forge in it.
+pub fn conda(sh: &Shell, name: &str, arguments: &[&str]) -> Result<PathBuf> {
+    cached(sh, name, |prefix| {
+        ensure!(
+            has_program("micromamba"),
+            "it comes from conda-forge: install micromamba (https://mamba.readthedocs.io), \
+             put it on PATH, and run this again"
+        );
+        Ok(cmd!(sh, "micromamba create -y -q -p {prefix} -c conda-forge {arguments...}").run()?)
+    })
+}
+
+/// Installs what the tests and the benchmarks run on the host. Returns the variables that they need.
+pub fn for_host(sh: &Shell) -> Result<Vec<String>> {
+    let mut packages = HOST_PACKAGES.to_vec();
+    // Many have these from another source.
+    for (program, package) in [("node", "nodejs"), ("javac", "default-jdk-headless")] {
+        packages.extend((!has_program(program)).then_some(package));
+    }
+    apt(sh, &packages)?;
+    let more = conda(sh, "test-tools", &["go-nocgo", "python=3.12"])?.join("bin");
+    // At the end, it hides nothing of the system's.
+    let _path = sh.push_env("PATH", format!("{}:{}", sh.var("PATH")?, more.display()));
+    Ok(toolchain_variables(sh))
 }
 
 /// The path of `bpf-linker`.
@@ -82,12 +138,9 @@ pub fn cargo_with_std_source(sh: &Shell) -> Result<Cmd<'_>> {
         return Ok(cargo);
     }
     // A copy in the cache leaves the toolchain as it is, and works where rustup cannot download.
-    if cmd!(sh, "micromamba --version").quiet().ignore_stdout().run().is_ok() {
-        let prefix = cached(sh, &format!("rust-src-{RUST}"), |prefix| {
-            let package = format!("rust-src={RUST}");
-            Ok(cmd!(sh, "micromamba create -y -q -p {prefix} -c conda-forge --no-deps {package}")
-                .run()?)
-        })?;
+    if has_program("micromamba") {
+        let package = format!("rust-src={RUST}");
+        let prefix = conda(sh, &format!("rust-src-{RUST}"), &["--no-deps", &package])?;
         return Ok(cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", prefix.join(LIBRARY)));
     }
     if cmd!(sh, "rustup component add rust-src").run().is_err() {
