@@ -19,15 +19,27 @@ impl AddAssign for Weight {
     }
 }
 
+impl From<&Sample> for Weight {
+    fn from(sample: &Sample) -> Self {
+        Self { hits: sample.hits, period: sample.period }
+    }
+}
+
+impl From<&Stack> for Weight {
+    fn from(stack: &Stack) -> Self {
+        Self { hits: stack.hits, period: stack.period }
+    }
+}
+
 impl AddAssign<&Sample> for Weight {
     fn add_assign(&mut self, sample: &Sample) {
-        *self += Self { hits: sample.hits, period: sample.period };
+        *self += Self::from(sample);
     }
 }
 
 impl AddAssign<&Stack> for Weight {
     fn add_assign(&mut self, stack: &Stack) {
-        *self += Self { hits: stack.hits, period: stack.period };
+        *self += Self::from(stack);
     }
 }
 

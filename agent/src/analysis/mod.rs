@@ -8,6 +8,7 @@ pub mod counters;
 pub mod disassemble;
 pub mod functions;
 pub mod narrow;
+pub mod profile;
 
 /// Perf's rule: a share of nothing is 0.
 pub fn percent(part: u64, whole: u64) -> f64 {

@@ -1,11 +1,13 @@
 //! A part of a snapshot, taken as the whole.
 
-use anyhow::{Context, Result};
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::cgroup::is_within;
 use crate::event::branches::Filter;
 use crate::names;
-use crate::snapshot::{BranchKind, Flow, Snapshot};
+use crate::snapshot::{BranchKind, Cgroup, Flow, Snapshot};
 
 /// Where hierarchies are usually mounted. A snapshot may be read far from its host.
 const MOUNT_POINTS: [&str; 4] =
@@ -23,7 +25,29 @@ pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
             let hint = names::suggestion(&path, snapshot.cgroups.iter().map(|cgroup| &cgroup.path));
             format!("the snapshot has no cgroup {path}{hint}")
         })?;
-    let kept = renumber(&mut snapshot.cgroups, |cgroup| is_within(&cgroup.path, top));
+    keep_cgroups(snapshot, |cgroup| is_within(&cgroup.path, top));
+    Ok(())
+}
+
+/// Keeps the cgroups of one pod, given as `NAMESPACE/NAME`.
+pub fn to_pod(snapshot: &mut Snapshot, given: &str) -> Result<()> {
+    let parts: Vec<_> = given.split('/').map(str::trim).filter(|part| !part.is_empty()).collect();
+    let given = parts.join("/");
+    let name =
+        |cgroup: &Cgroup| cgroup.pod.as_ref().map(|pod| format!("{}/{}", pod.namespace, pod.name));
+    let is_it = |cgroup: &Cgroup| name(cgroup).is_some_and(|it| it.eq_ignore_ascii_case(&given));
+    if !snapshot.cgroups.iter().any(is_it) {
+        let pods: BTreeSet<_> = snapshot.cgroups.iter().filter_map(name).collect();
+        ensure!(!pods.is_empty(), "the snapshot names no pods; choose a cgroup with --cgroup");
+        let form = if parts.len() == 2 { "" } else { " (expected NAMESPACE/NAME)" };
+        bail!("the snapshot has no pod {given}{form}{}", names::suggestion(&given, pods));
+    }
+    keep_cgroups(snapshot, is_it);
+    Ok(())
+}
+
+fn keep_cgroups(snapshot: &mut Snapshot, is_kept: impl Fn(&Cgroup) -> bool) {
+    let kept = renumber(&mut snapshot.cgroups, is_kept);
     let keep = |cgroup: &mut u32| kept[*cgroup as usize].map(|index| *cgroup = index).is_some();
     snapshot.samples.retain_mut(|sample| keep(&mut sample.cgroup));
     snapshot.stacks.retain_mut(|stack| keep(&mut stack.cgroup));
@@ -31,7 +55,6 @@ pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
     for flows in [&mut snapshot.edges, &mut snapshot.runs] {
         flows.retain_mut(|flow| keep(&mut flow.span.cgroup));
     }
-    Ok(())
 }
 
 /// Keeps the samples of one event.

@@ -19,9 +19,19 @@ use crate::snapshot::{Snapshot, file, perf_data};
 pub struct Input {
     /// A snapshot from `agent trace -o`, or a perf.data; - is standard input
     file: PathBuf,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+/// How files are read, and which part of them is kept.
+#[derive(Args)]
+pub struct Reading {
     /// Take this cgroup and its descendants as the whole
     #[arg(long, value_name = "PATH")]
     cgroup: Option<String>,
+    /// Take this pod as the whole
+    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "cgroup")]
+    pod: Option<String>,
     /// Use only the samples of this event
     #[arg(short, long, value_name = "NAME")]
     event: Option<String>,
@@ -36,36 +46,54 @@ pub struct Input {
     fold_in_kernel: bool,
 }
 
+/// Refuses to replace a recording with something that was made from it.
+pub fn keep_apart(input: &Path, output: &Path) -> Result<()> {
+    let is_same = input
+        .canonicalize()
+        .is_ok_and(|input| output.canonicalize().is_ok_and(|output| input == output));
+    ensure!(!is_same, "{} is the input; give -o another file", output.display());
+    Ok(())
+}
+
+pub fn say_notes(snapshot: &Snapshot) {
+    snapshot.notes.iter().for_each(|note| say(&format!("warning: {}", printable(note))));
+}
+
 impl Input {
-    pub fn is_at(&self, path: &Path) -> bool {
-        self.file
-            .canonicalize()
-            .is_ok_and(|own| path.canonicalize().is_ok_and(|other| own == other))
+    pub fn keep_apart(&self, output: &Path) -> Result<()> {
+        keep_apart(&self.file, output)
     }
 
-    /// With `say_notes`, the notes go to standard error, for an output that has no place for them.
-    pub fn read(&self, detail: &Detail, say_notes: bool) -> Result<Snapshot> {
+    /// With `says_notes`, the notes go to standard error, for an output that has no place for them.
+    pub fn read(&self, detail: &Detail, says_notes: bool) -> Result<Snapshot> {
+        let mut snapshot = self.reading.whole(&self.file, detail)?;
+        self.reading.narrow(&mut snapshot)?;
+        if says_notes {
+            say_notes(&snapshot);
+        }
+        Ok(snapshot)
+    }
+}
+
+impl Reading {
+    pub fn whole(&self, path: &Path, detail: &Detail) -> Result<Snapshot> {
         // Which function is the hottest depends on what is kept.
         let is_narrowed = self.cgroup.is_some() && *detail == Detail::Hottest;
         let detail = if is_narrowed { &Detail::All } else { detail };
-        let mut snapshot = if self.file == *"-" {
+        if path == "-" {
             ensure!(!io::stdin().is_terminal(), "standard input is a terminal, not a snapshot");
-            self.decode(io::stdin(), detail).context("cannot read standard input")?
-        } else {
-            let read = File::open(&self.file)
-                .map_err(Into::into)
-                .and_then(|file| self.decode(file, detail));
-            read.with_context(|| format!("cannot read {}", self.file.display()))?
-        };
-        self.cgroup.iter().try_for_each(|cgroup| narrow::to_cgroup(&mut snapshot, cgroup))?;
-        self.event.iter().try_for_each(|event| narrow::to_event(&mut snapshot, event))?;
-        self.branch_filter.iter().for_each(|filter| narrow::to_branches(&mut snapshot, *filter));
-        snapshot
-            .notes
-            .iter()
-            .filter(|_| say_notes)
-            .for_each(|note| say(&format!("warning: {}", printable(note))));
-        Ok(snapshot)
+            return self.decode(io::stdin(), detail).context("cannot read standard input");
+        }
+        let read = File::open(path).map_err(Into::into).and_then(|file| self.decode(file, detail));
+        read.with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn narrow(&self, snapshot: &mut Snapshot) -> Result<()> {
+        self.cgroup.iter().try_for_each(|cgroup| narrow::to_cgroup(snapshot, cgroup))?;
+        self.pod.iter().try_for_each(|pod| narrow::to_pod(snapshot, pod))?;
+        self.event.iter().try_for_each(|event| narrow::to_event(snapshot, event))?;
+        self.branch_filter.iter().for_each(|filter| narrow::to_branches(snapshot, *filter));
+        Ok(())
     }
 
     fn decode(&self, mut input: impl Read, detail: &Detail) -> Result<Snapshot> {

@@ -9,6 +9,7 @@ pub mod json;
 pub mod list;
 pub mod metrics;
 pub mod pgo;
+pub mod pprof;
 pub mod report;
 pub mod table;
 

@@ -85,10 +85,14 @@ impl Builder {
             let known = &mut self.snapshot.functions[index as usize];
             if known.code.is_empty() && (!function.code.is_empty() || known.why_no_code.is_empty())
             {
-                *known = function;
+                (known.size, known.code) = (function.size, function.code);
+                known.why_no_code = function.why_no_code;
                 return index;
             }
-            if function.code.is_empty() || function.code == known.code {
+            // The kernel patches its code as it boots and runs, so no two hosts have the same.
+            let is_patched = function.size == known.size
+                && self.snapshot.objects[function.object as usize].is_kernel;
+            if function.code.is_empty() || function.code == known.code || is_patched {
                 return index;
             }
             key.2 = self.hasher.hash_one((&function.name, &function.code));

@@ -3,6 +3,7 @@
 //! An index refers to the list in [`Snapshot`] that has the field's name.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use prost::{Enumeration, Message, Oneof};
 
@@ -57,6 +58,18 @@ pub struct Snapshot {
     pub frames: Vec<Frame>,
     #[prost(message, repeated, tag = "22")]
     pub stacks: Vec<Stack>,
+    /// The times that a merged snapshot covers. Its duration is theirs, plus that of recordings
+    /// without a date.
+    #[prost(message, repeated, tag = "23")]
+    pub windows: Vec<Window>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Window {
+    #[prost(int64, tag = "1")]
+    pub start_unix_ns: i64,
+    #[prost(uint64, tag = "2")]
+    pub duration_ns: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -281,6 +294,16 @@ impl Sample {
 }
 
 impl Snapshot {
+    /// The times that it is known to cover, in nanoseconds since 1970. A perf.data has no date.
+    pub fn covered(&self) -> impl Iterator<Item = Range<i64>> {
+        let whole = Window { start_unix_ns: self.start_unix_ns, duration_ns: self.duration_ns };
+        let whole = (self.windows.is_empty() && self.start_unix_ns != 0).then_some(whole);
+        let windows = self.windows.iter().copied().chain(whole);
+        windows
+            .map(|it| it.start_unix_ns..it.start_unix_ns.saturating_add_unsigned(it.duration_ns))
+            .filter(|window| !window.is_empty())
+    }
+
     /// Each inlined function at a position, innermost first, with the position of its call.
     pub fn inlining<'a>(
         &'a self,

@@ -1,0 +1,81 @@
+//! Every sample as a stack, so that an export of stacks has the totals of the report.
+
+use std::borrow::Cow;
+
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+
+use super::functions::Weight;
+use crate::snapshot::{Frame, Object, Place, Sample, Site, Snapshot, Stack, TRUNCATED};
+
+/// Whether the period of a sampled event is in nanoseconds.
+pub fn is_clock(event: &str) -> bool {
+    ["cpu-clock", "task-clock"].iter().any(|clock| event.to_ascii_lowercase().starts_with(clock))
+}
+
+/// Takes from `pool` as much of `wanted` as it has.
+fn take(pool: &mut Weight, wanted: Weight) -> Weight {
+    let taken = Weight { hits: wanted.hits.min(pool.hits), period: wanted.period.min(pool.period) };
+    *pool = Weight { hits: pool.hits - taken.hits, period: pool.period - taken.period };
+    taken
+}
+
+/// The samples that no stack accounts for.
+fn stackless(snapshot: &Snapshot) -> Vec<Sample> {
+    let (mut missing, mut stacked) = (HashMap::<_, Weight>::default(), HashMap::default());
+    for sample in &snapshot.samples {
+        *missing.entry((sample.event, sample.cgroup)).or_default() += sample;
+    }
+    for stack in &snapshot.stacks {
+        let (owner, weight) = ((stack.event, stack.cgroup), Weight::from(stack));
+        let place = snapshot.sites[snapshot.frames[stack.frame as usize].site as usize].place;
+        *stacked.entry((owner, place)).or_default() += weight;
+        take(missing.entry(owner).or_default(), weight);
+    }
+    let rest = |sample: &Sample| {
+        let (owner, mut weight) = ((sample.event, sample.cgroup), Weight::from(sample));
+        if let Some(stacked) = stacked.get_mut(&(owner, sample.place())) {
+            let accounted = take(stacked, weight);
+            take(&mut weight, accounted);
+        }
+        // A stack's innermost place can be unnamed where the sample's is not, or the reverse.
+        let Weight { hits, period } = take(missing.get_mut(&owner)?, weight);
+        (hits | period != 0).then_some(Sample { hits, period, ..*sample })
+    };
+    snapshot.samples.iter().filter_map(rest).collect()
+}
+
+fn position(snapshot: &Snapshot, place: Place) -> Option<u32> {
+    let lines = &snapshot.functions[place.function? as usize].lines;
+    lines[..lines.partition_point(|line| line.offset <= place.offset)].last()?.position
+}
+
+fn push_frame(snapshot: &mut Snapshot, place: Place, caller: Option<u32>) -> u32 {
+    snapshot.sites.push(Site { place, position: position(snapshot, place) });
+    snapshot.frames.push(Frame { site: snapshot.sites.len() as u32 - 1, caller });
+    snapshot.frames.len() as u32 - 1
+}
+
+/// Gives each sample that has no stack one of its own place. If its event has other stacks, then
+/// this one was lost or is from a merged snapshot without `-g`, and it counts as cut short.
+pub fn complete(snapshot: &Snapshot) -> Result<Cow<'_, Snapshot>> {
+    ensure!(!snapshot.events.is_empty(), "it has no samples: trace without `--sample none`");
+    let mut has_stacks = vec![false; snapshot.events.len()];
+    snapshot.stacks.iter().for_each(|stack| has_stacks[stack.event as usize] = true);
+    let (mut whole, mut frames, mut cut) = (Cow::Borrowed(snapshot), HashMap::default(), None);
+    for sample in stackless(snapshot) {
+        let (whole, Sample { event, cgroup, hits, period, .. }) = (whole.to_mut(), sample);
+        let caller = has_stacks[event as usize].then(|| {
+            *cut.get_or_insert_with(|| {
+                let object = whole.objects.len() as u32;
+                whole.objects.push(Object { path: TRUNCATED.into(), ..Object::default() });
+                push_frame(whole, Place { object, ..Place::default() }, None)
+            })
+        });
+        let frame = *frames
+            .entry((sample.place(), caller))
+            .or_insert_with(|| push_frame(whole, sample.place(), caller));
+        whole.stacks.push(Stack { event, cgroup, frame, hits, period });
+    }
+    Ok(whole)
+}
