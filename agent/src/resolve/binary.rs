@@ -10,6 +10,8 @@ use object::Object as _;
 
 use super::code::{Code, End, Sampled};
 use super::contents::{self, Contents, Parts};
+use super::go::{Go, GoFrame};
+use super::lines::LineTable;
 use super::linkage::{self, Linkage, Slot};
 use super::root::Root;
 use super::symbols::{Symbol, Symbols};
@@ -22,8 +24,16 @@ struct Parsed {
     object: Object,
     plt: Vec<Range<u64>>,
     symbols: Symbols,
+    go: Option<Go>,
     /// The file that has the DWARF.
     debug: Option<Rc<Contents>>,
+}
+
+impl Parsed {
+    /// A Go program's own tables stand in for the symbols that were stripped from it.
+    fn stripped_go(&self) -> Option<&Go> {
+        self.go.as_ref().filter(|_| self.symbols.is_stripped())
+    }
 }
 
 pub struct Binary {
@@ -60,6 +70,7 @@ impl Binary {
             true => Some(self.contents.clone()),
             false => debug::separate(&elf, &self.path, &self.root),
         };
+        let go = Go::new(&elf, &self.contents);
         let fuller = debug.as_ref().filter(|_| elf.symbols().next().is_none());
         let fuller = fuller
             .map(|debug| Symbols::new(Parts::new(debug)))
@@ -77,7 +88,7 @@ impl Binary {
             architecture: architecture.into(),
             ..self.bare_object(why_unnamed)
         };
-        Some(Parsed { object, plt, symbols, debug })
+        Some(Parsed { object, plt, symbols, go, debug })
     }
 
     fn parsed(&self) -> Option<&Parsed> {
@@ -88,6 +99,11 @@ impl Binary {
         let architecture = self.parsed()?.object.architecture();
         let read = || Parts::new(&self.contents).elf().map(|elf| Linkage::new(&elf, architecture));
         Some(self.linkage.get_or_init(|| read().unwrap_or_default()))
+    }
+
+    /// `None` outside Go code.
+    pub fn go_frame(&self, address: u64) -> Option<GoFrame> {
+        self.parsed()?.go.as_ref()?.frame(address)
     }
 
     fn stub(&self, address: u64) -> Option<(Range<u64>, u64)> {
@@ -112,6 +128,7 @@ impl Code for Binary {
     fn start(&self, address: u64) -> Option<u64> {
         self.stub(address)
             .map(|(stub, _)| stub.start)
+            .or_else(|| self.parsed()?.stripped_go()?.start(address))
             .or_else(|| self.parsed()?.symbols.start(address))
     }
 
@@ -120,7 +137,10 @@ impl Code for Binary {
             Some((addresses, slot)) => {
                 Some(Symbol { addresses, name: format!("{}@plt", self.pointee(slot)?) })
             }
-            None => self.parsed()?.symbols.find(address),
+            None => match self.parsed()?.stripped_go().filter(|go| go.start(address).is_some()) {
+                Some(go) => go.symbol(address),
+                None => self.parsed()?.symbols.find(address),
+            },
         }
     }
 
@@ -155,18 +175,23 @@ impl Code for Binary {
     }
 
     fn add_lines(&self, builder: &mut Builder, functions: &[u32]) {
-        let Some(parts) = self.parsed().and_then(|parsed| parsed.debug.as_ref()).map(Parts::new)
-        else {
+        let Some(Parsed { go, debug, .. }) = self.parsed() else { return };
+        // Go's tables cost a few reads, and its DWARF would have to be unpacked whole.
+        let (in_go, others): (Vec<_>, Vec<_>) = functions.iter().partition(|index| {
+            let address = builder.snapshot.functions[**index as usize].address;
+            go.as_ref().is_some_and(|go| go.start(address).is_some())
+        });
+        let mut add = |functions: &[u32], table: &mut dyn LineTable| {
+            let wanted = lines::add_lines(builder, functions, table);
+            lines::add_text(builder, wanted, &self.root, &self.contents.metadata);
+        };
+        go.iter().for_each(|go| add(&in_go, &mut go.lines()));
+        let Some(parts) = debug.as_ref().filter(|_| !others.is_empty()).map(Parts::new) else {
             return;
         };
         let Some(elf) = parts.elf() else { return };
         let supplement = debug::supplement(&elf, &self.root).as_ref().map(Parts::new);
-        let wanted = lines::add_lines(
-            builder,
-            functions,
-            &elf,
-            supplement.as_ref().and_then(Parts::elf).as_ref(),
-        );
-        lines::add_text(builder, wanted, &self.root, &self.contents.metadata);
+        let supplement = supplement.as_ref().and_then(Parts::elf);
+        lines::with_dwarf(&elf, supplement.as_ref(), |table| add(&others, table));
     }
 }

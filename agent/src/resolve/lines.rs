@@ -1,9 +1,10 @@
-//! Source positions from DWARF, and the text of their lines.
+//! Source positions from DWARF or another table, and the text of their lines.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -19,12 +20,27 @@ use crate::snapshot::{Line, Position};
 
 const LARGEST_SOURCE: u64 = 32 << 20;
 const LONGEST_LINE: usize = 240;
-const DEEPEST_INLINING: usize = 128;
+pub const DEEPEST_INLINING: usize = 128;
 
 type Context<'a> = addr2line::Context<EndianSlice<'a, LittleEndian>>;
 
 /// The lines whose text is wanted, by the index of their source.
 pub type Wanted = BTreeMap<u32, BTreeSet<u32>>;
+
+/// A line of a function. The name matters only if the function was inlined.
+pub struct SourceFrame {
+    pub file: String,
+    pub line: u32,
+    pub name: String,
+}
+
+/// What an object says of the source of its code.
+pub trait LineTable {
+    /// The addresses at which the position may change, in any order.
+    fn edges(&mut self, addresses: Range<u64>) -> Vec<u64>;
+    /// Innermost first.
+    fn frames(&mut self, address: u64) -> Option<Vec<SourceFrame>>;
+}
 
 pub fn has_dwarf(elf: &Elf) -> bool {
     elf.section_by_name(".debug_line").is_some_and(|section| section.file_range().is_some())
@@ -42,28 +58,61 @@ fn sections<'a>(elf: &Elf<'a>) -> DwarfSections<Cow<'a, [u8]>> {
     sections
 }
 
-/// Gives `functions` their lines, and returns those that they came from.
-pub fn add_lines(
-    builder: &mut Builder,
-    functions: &[u32],
+/// Calls `work` with the DWARF of `elf`.
+pub fn with_dwarf<T>(
     elf: &Elf,
     supplement: Option<&Elf>,
-) -> Wanted {
+    work: impl FnOnce(&mut dyn LineTable) -> T,
+) -> Option<T> {
     let (sections, supplement) = (sections(elf), supplement.map(sections));
     let dwarf = sections
         .borrow_with_sup(supplement.as_ref(), |section| EndianSlice::new(section, LittleEndian));
-    let Ok(context) = Context::from_dwarf(dwarf) else { return Wanted::new() };
-    let mut reader =
-        Reader { context: &context, builder, wanted: Wanted::new(), demangled: HashMap::new() };
+    let context = Context::from_dwarf(dwarf).ok()?;
+    Some(work(&mut Dwarf { context: &context, demangled: HashMap::new() }))
+}
+
+struct Dwarf<'a> {
+    context: &'a Context<'a>,
+    demangled: HashMap<&'a [u8], String>,
+}
+
+impl LineTable for Dwarf<'_> {
+    fn edges(&mut self, Range { start, end }: Range<u64>) -> Vec<u64> {
+        let rows = self.context.find_location_range(start, end).into_iter().flatten();
+        rows.flat_map(|(address, length, _)| [address.max(start), address.saturating_add(length)])
+            .collect()
+    }
+
+    fn frames(&mut self, address: u64) -> Option<Vec<SourceFrame>> {
+        let mut frames = self.context.find_frames(address).skip_all_loads().ok()?;
+        let frames = std::iter::from_fn(|| frames.next().ok().flatten()).take(DEEPEST_INLINING);
+        let frames = frames.map(|frame| {
+            let (file, line) =
+                frame.location.map_or((None, None), |location| (location.file, location.line));
+            let name = frame.function.map(|function| function.name.slice());
+            let name = name
+                .map(|name| self.demangled.entry(name).or_insert_with(|| demangle(name)).clone());
+            SourceFrame {
+                file: file.unwrap_or_default().into(),
+                line: line.unwrap_or(0),
+                name: name.unwrap_or_default(),
+            }
+        });
+        Some(frames.collect())
+    }
+}
+
+/// Gives `functions` their lines, and returns those that they came from.
+pub fn add_lines(builder: &mut Builder, functions: &[u32], table: &mut dyn LineTable) -> Wanted {
+    let mut reader = Reader { table, builder, wanted: Wanted::new() };
     functions.iter().for_each(|function| reader.add_lines(*function as usize));
     reader.wanted
 }
 
 struct Reader<'a> {
-    context: &'a Context<'a>,
+    table: &'a mut dyn LineTable,
     builder: &'a mut Builder,
     wanted: Wanted,
-    demangled: HashMap<&'a [u8], String>,
 }
 
 impl Reader<'_> {
@@ -71,9 +120,7 @@ impl Reader<'_> {
         let function = &self.builder.snapshot.functions[index];
         let (object, start, end) =
             (function.object, function.address, function.address.saturating_add(function.size));
-        let rows = self.context.find_location_range(start, end).into_iter().flatten();
-        let edges = rows
-            .flat_map(|(address, length, _)| [address.max(start), address.saturating_add(length)]);
+        let edges = self.table.edges(start..end).into_iter();
         let mut lines = Vec::new();
         for address in edges.filter(|edge| (start..end).contains(edge)).collect::<BTreeSet<_>>() {
             lines.push(Line { offset: address - start, position: self.position(object, address) });
@@ -83,25 +130,11 @@ impl Reader<'_> {
     }
 
     fn position(&mut self, object: u32, address: u64) -> Option<u32> {
-        let mut frames = self.context.find_frames(address).skip_all_loads().ok()?;
-        let frames: Vec<_> =
-            std::iter::from_fn(|| frames.next().ok().flatten()).take(DEEPEST_INLINING).collect();
         let (mut caller, mut innermost) = (None, None);
-        for frame in frames.into_iter().rev() {
-            let (file, line) =
-                frame.location.map_or((None, None), |location| (location.file, location.line));
-            let (source, line) =
-                (self.builder.source(object, file.unwrap_or_default()), line.unwrap_or(0));
-            let name =
-                frame.function.filter(|_| caller.is_some()).map(|function| function.name.slice());
-            let inlined = name
-                .map(|name| self.demangled.entry(name).or_insert_with(|| demangle(name)).clone());
-            caller = Some(self.builder.position(Position {
-                source,
-                line,
-                inlined: inlined.unwrap_or_default(),
-                caller,
-            }));
+        for SourceFrame { file, line, name } in self.table.frames(address)?.into_iter().rev() {
+            let source = self.builder.source(object, &file);
+            let inlined = if caller.is_some() { name } else { String::new() };
+            caller = Some(self.builder.position(Position { source, line, inlined, caller }));
             innermost = Some((source, line));
         }
         let (source, line) = innermost?;

@@ -8,6 +8,7 @@ mod contents;
 mod debug;
 mod demangle;
 mod files;
+mod go;
 mod host;
 mod kernel;
 mod lines;
