@@ -21,6 +21,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    sys::nss::use_no_modules();
     env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("agent=warn")).init();
     cli::Command::parse().run().unwrap_or_else(|error| cli::fail(&error))
 }

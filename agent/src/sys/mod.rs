@@ -8,6 +8,8 @@ pub mod clock;
 pub mod loader;
 pub mod maps;
 pub mod memory;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub mod nss;
 pub mod perf;
 pub mod spawn;
 
