@@ -1,5 +1,7 @@
 //! Finds the files that a perf.data refers to, and makes a snapshot of it.
 
+mod chains;
+
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
@@ -117,7 +119,7 @@ struct Resolver<'a> {
 pub fn resolve(
     import: &Import,
     symfs: Option<&Path>,
-    kernel: JoinHandle<Kernel>,
+    kernel: impl Into<Option<JoinHandle<Kernel>>>,
     detail: &Detail,
 ) -> Result<Snapshot> {
     let directory = symfs.unwrap_or(Path::new("/"));
@@ -136,7 +138,7 @@ pub fn resolve(
         store,
         builder,
         files: HashMap::new(),
-        running: Some(kernel),
+        running: kernel.into(),
         kernel: None,
     };
 
@@ -160,6 +162,7 @@ pub fn resolve(
         let implied = branches::only_kind(import.branch_types[event as usize]);
         spans::add(&mut resolver.builder, (event, cgroup), ends, shape, implied, *outcomes);
     }
+    resolver.add_stacks();
     if import.profile.samples.is_empty() {
         resolver.builder.cgroup("/");
     }

@@ -43,7 +43,7 @@ impl<R: Read> Prefix<R> {
         let end = offset
             .checked_add(size)
             .filter(|end| *end <= LARGEST_HEADER)
-            .context("its header is damaged")?;
+            .context("its header is damaged, or is past the limit of 1 GiB")?;
         (&mut self.1).take(end.saturating_sub(self.0.len() as u64)).read_to_end(&mut self.0)?;
         self.0.get(offset as usize..end as usize).context("it is truncated")
     }

@@ -1,6 +1,7 @@
 //! Which fields an event's records have, and how to read them.
 
 use agent_common::branches::Entry;
+use agent_common::samples::is_kernel;
 use anyhow::{Context, Result};
 use bytes::Buf;
 
@@ -15,6 +16,9 @@ pub struct Layout {
     pub is_dummy: bool,
     pub branch_types: u64,
     pub branch_rules: u32,
+    /// Whether each thread has a count of its own behind the id that they share.
+    pub is_inherited: bool,
+    defers_callers: bool,
     sample_type: u64,
     read_format: u64,
     period: u64,
@@ -26,13 +30,38 @@ pub struct Layout {
 pub struct Sample<'a> {
     pub address: u64,
     pub pid: u32,
+    pub thread: u32,
     pub time: Option<u64>,
     pub period: u64,
     pub cgroup: Option<u64>,
+    /// With `:S`, the id of each event of the group and its count so far.
+    pub readings: Vec<(u64, u64)>,
+    chain: Option<&'a [u8]>,
     stack: &'a [u8],
 }
 
 impl Sample<'_> {
+    /// An address in each caller, innermost first. `None` if the event has no call chains.
+    pub fn callers(&self) -> Option<Vec<u64>> {
+        let (mut callers, mut was_interrupted, mut is_first) = (Vec::new(), true, true);
+        for entry in self.chain?.as_chunks().0.iter().map(|entry| u64::from_le_bytes(*entry)) {
+            match entry {
+                // The entry after a marker is where that level stopped, and no return address.
+                abi::PERF_CONTEXT_KERNEL | abi::PERF_CONTEXT_USER => was_interrupted = true,
+                // What follows is a guest's, or stands for a chain in another record.
+                abi::PERF_CONTEXT_MAX.. => break,
+                _ => {
+                    // The sample's own address is the better one, where the event is precise.
+                    let is_leaf = is_first && is_kernel(entry) == is_kernel(self.address);
+                    let address = entry.saturating_sub((!was_interrupted).into());
+                    callers.extend((!is_leaf).then_some(address));
+                    (was_interrupted, is_first) = (false, false);
+                }
+            }
+        }
+        Some(callers)
+    }
+
     pub fn stack(&self) -> Vec<Entry> {
         bytemuck::pod_collect_to_vec(self.stack)
     }
@@ -63,6 +92,8 @@ impl Layout {
             is_dummy: (kind, config) == (abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY.into()),
             branch_types: word(9),
             branch_rules: if has_stacks { branches::rules(word(9), excludes_kernel) } else { 0 },
+            is_inherited: flag(1),
+            defers_callers: flag(38),
             sample_type: word(3),
             read_format: word(4),
             period: if is_frequency { 1 } else { word(2) },
@@ -74,6 +105,20 @@ impl Layout {
 
     fn has(&self, field: u32) -> bool {
         self.sample_type & u64::from(field) != 0
+    }
+
+    /// Where the callers in user code are, if they were recorded but not in the call chains.
+    pub fn other_callers(&self) -> Option<&'static str> {
+        let places = [
+            (self.has(abi::PERF_SAMPLE_STACK_USER), "copies of the stack (--call-graph dwarf)"),
+            (
+                self.branch_types & u64::from(abi::PERF_SAMPLE_BRANCH_CALL_STACK) != 0,
+                "branch records (--call-graph lbr)",
+            ),
+            (self.defers_callers, "records of their own (--call-graph fp,defer)"),
+        ];
+        let (_, place) = places.into_iter().find(|(is_used, _)| *is_used)?;
+        self.has(abi::PERF_SAMPLE_CALLCHAIN).then_some(place)
     }
 
     fn words(&self, fields: &[u32]) -> usize {
@@ -122,21 +167,15 @@ impl Layout {
         let skip =
             |body: &mut &[u8], fields: &[u32]| take(body, self.words(fields) as u64, 8).map(drop);
         skip(body, &[PERF_SAMPLE_IDENTIFIER])?;
-        let (address, pid) = (
-            word(body, PERF_SAMPLE_IP)?.unwrap_or(0),
-            word(body, PERF_SAMPLE_TID)?.unwrap_or(0) as u32,
-        );
+        let address = word(body, PERF_SAMPLE_IP)?.unwrap_or(0);
+        let task = word(body, PERF_SAMPLE_TID)?.unwrap_or(0);
+        let (pid, thread) = (task as u32, (task >> 32) as u32);
         let time = word(body, PERF_SAMPLE_TIME)?;
         skip(body, &[PERF_SAMPLE_ADDR, PERF_SAMPLE_ID, PERF_SAMPLE_STREAM_ID, PERF_SAMPLE_CPU])?;
         let period = word(body, PERF_SAMPLE_PERIOD)?.unwrap_or(self.period);
-        if self.has(PERF_SAMPLE_READ) {
-            let count = |bits: u32| u64::from((self.read_format & u64::from(bits)).count_ones());
-            let values = if count(PERF_FORMAT_GROUP) == 1 { body.try_get_u64_le()? } else { 1 };
-            take(body, count(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING), 8)?;
-            take(body, values, 8 + 8 * count(PERF_FORMAT_ID | PERF_FORMAT_LOST))?;
-        }
-        let frames = word(body, PERF_SAMPLE_CALLCHAIN)?.unwrap_or(0);
-        take(body, frames, 8)?;
+        let readings = if self.has(PERF_SAMPLE_READ) { self.readings(body)? } else { Vec::new() };
+        let chain =
+            word(body, PERF_SAMPLE_CALLCHAIN)?.map(|depth| take(body, depth, 8)).transpose()?;
         if self.has(PERF_SAMPLE_RAW) {
             let size = body.try_get_u32_le()?;
             take(body, size.into(), 1)?;
@@ -149,7 +188,29 @@ impl Layout {
             take(body, depth, 8 * has(PERF_SAMPLE_BRANCH_COUNTERS))?;
         }
         let cgroup = self.has(PERF_SAMPLE_CGROUP).then(|| self.cgroup(body)).transpose()?;
-        Ok(Sample { address, pid, time, period, cgroup, stack })
+        Ok(Sample { address, pid, thread, time, period, cgroup, readings, chain, stack })
+    }
+
+    /// Counts without ids cannot be told apart, and are passed over.
+    fn readings(&self, body: &mut &[u8]) -> Result<Vec<(u64, u64)>> {
+        use abi::*;
+        let count = |bits: u32| u64::from((self.read_format & u64::from(bits)).count_ones());
+        let times = count(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING);
+        // A group has its times before its counts, and a lone event after its count.
+        let (events, before, after) = match count(PERF_FORMAT_GROUP) {
+            0 => (1, 0, times),
+            _ => (body.try_get_u64_le()?, times, 0),
+        };
+        take(body, before, 8)?;
+        let mut readings = Vec::new();
+        for _ in 0..events {
+            let value = body.try_get_u64_le()?;
+            take(body, after, 8)?;
+            let id = take(body, count(PERF_FORMAT_ID), 8)?.try_get_u64_le();
+            take(body, count(PERF_FORMAT_LOST), 8)?;
+            readings.extend(id.map(|id| (id, value)));
+        }
+        Ok(readings)
     }
 
     /// Passes what lies between the branch stack and the cgroup.

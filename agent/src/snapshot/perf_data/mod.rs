@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Buf;
 
 use self::container::{BIG_ENDIAN_MAGIC, MAGIC, Outcome, Sink};
-use self::layout::Layout;
+use self::layout::{Layout, Sample};
 use self::replay::Replay;
 pub use self::replay::{Folder, InProcess, Point, Profile};
 use super::Snapshot;
@@ -41,6 +41,8 @@ pub struct Import {
 struct Reader<'a> {
     layouts: Vec<Layout>,
     by_id: HashMap<u64, usize>,
+    /// The last count of each id, and of each thread where they have their own.
+    readings: HashMap<(u64, Option<u32>), u64>,
     replay: Replay<'a>,
     heading: Snapshot,
     build_ids: HashMap<Vec<u8>, Vec<u8>>,
@@ -56,6 +58,7 @@ pub fn read(mut input: impl Read, folder: &dyn Folder) -> Result<Import> {
     let mut reader = Reader {
         layouts: Vec::new(),
         by_id: HashMap::new(),
+        readings: HashMap::new(),
         replay: Replay::new(folder),
         heading: Snapshot { lost: [("map_full".into(), 0)].into(), ..Snapshot::default() },
         build_ids: HashMap::new(),
@@ -72,6 +75,12 @@ pub fn read(mut input: impl Read, folder: &dyn Folder) -> Result<Import> {
         }
         Outcome::Whole if layouts.is_empty() => bail!("it describes no event"),
         Outcome::Whole => {}
+    }
+    if let Some(place) = layouts.iter().find_map(Layout::other_callers) {
+        heading.notes.push(format!(
+            "callers in user code are left out, as the recording has them only in {place}; \
+             record with `perf record --call-graph fp` or `agent trace -g`"
+        ));
     }
     heading.duration_ns = profile.times.map_or(0, |(first, last)| last - first);
     // perf adds dummy events last, only to get records of mappings.
@@ -92,6 +101,22 @@ fn string(data: &mut &[u8]) -> Result<String> {
 }
 
 impl Reader<'_> {
+    /// The events that a sample counts for, each with its period. As in perf, those are the members
+    /// of a `:S` group that have counted since the sample before.
+    fn periods(&mut self, event: usize, sample: &Sample) -> Vec<(u32, u64)> {
+        if sample.readings.is_empty() {
+            return vec![(event as u32, sample.period)];
+        }
+        let thread = self.layouts[event].is_inherited.then_some(sample.thread);
+        let gain = |&(id, count): &(u64, u64)| {
+            let member = *self.by_id.get(&id)? as u32;
+            let last = self.readings.insert((id, thread), count).unwrap_or(0);
+            // A thread that gets the id of one that has ended starts from 0.
+            Some((member, count.checked_sub(last).unwrap_or(count))).filter(|(_, gain)| *gain > 0)
+        };
+        sample.readings.iter().filter_map(gain).collect()
+    }
+
     fn add_build_id(&mut self, misc: u16, body: &[u8]) -> Result<()> {
         const HAS_SIZE: u16 = 1 << 15;
         let (id, path) = body
@@ -163,7 +188,8 @@ impl Sink for Reader<'_> {
             abi::PERF_RECORD_SAMPLE => {
                 let sample = layout.sample(body).context("a sample is damaged")?;
                 self.latest = sample.time.unwrap_or(self.latest.wrapping_add(1));
-                self.replay.hold(self.latest, event as u32, misc, &sample, layout.branch_rules)?;
+                let (rules, periods) = (layout.branch_rules, self.periods(event, &sample));
+                self.replay.hold(self.latest, event as u32, misc, &sample, periods, rules)?;
             }
             abi::PERF_RECORD_LOST => {
                 lose("perf_records", body.try_get_u64_le().and_then(|_id| body.try_get_u64_le())?)

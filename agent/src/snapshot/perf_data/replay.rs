@@ -54,6 +54,10 @@ pub struct Profile {
     /// Each path, with the build id if its mapping had one.
     pub files: Vec<(PathBuf, Option<Vec<u8>>)>,
     pub samples: HashMap<(u32, Option<u64>, Point), Weight>,
+    /// The number of each call chain, whose points are innermost first.
+    pub chains: HashMap<Vec<Point>, u32>,
+    /// By the number of the chain.
+    pub stacks: HashMap<(u32, Context), Weight>,
     /// By the ends and the shape.
     pub spans: HashMap<(Context, Point, Point, u64), Outcomes>,
     /// The address at which the kernel's code started.
@@ -68,9 +72,18 @@ struct Held {
     /// `None` in a guest, whose addresses are not the host's.
     pid: Option<u32>,
     address: u64,
-    period: u64,
+    /// By event.
+    periods: Vec<(u32, u64)>,
+    callers: Option<Vec<u64>>,
     rules: u32,
     stack: Vec<Entry>,
+}
+
+impl Held {
+    fn bytes(&self) -> usize {
+        let callers = self.callers.as_deref().map_or(0, size_of_val);
+        size_of::<Self>() + size_of_val(&*self.periods) + callers + size_of_val(&*self.stack)
+    }
 }
 
 pub struct Replay<'a> {
@@ -117,6 +130,7 @@ impl<'a> Replay<'a> {
         event: u32,
         misc: u16,
         sample: &Sample,
+        periods: Vec<(u32, u64)>,
         rules: u32,
     ) -> Result<()> {
         let times = &mut self.profile.times;
@@ -125,18 +139,18 @@ impl<'a> Replay<'a> {
         });
         let in_host =
             u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK < abi::PERF_RECORD_MISC_HYPERVISOR;
-        let (context, pid, stack) =
-            ((event, sample.cgroup), in_host.then_some(sample.pid), sample.stack());
-        self.held_bytes += size_of::<Held>() + size_of_val(&*stack);
-        self.held.push(Held {
+        let held = Held {
             time,
-            context,
-            pid,
+            context: (event, sample.cgroup),
+            pid: in_host.then_some(sample.pid),
             address: sample.address,
-            period: sample.period,
+            periods,
+            callers: sample.callers(),
             rules,
-            stack,
-        });
+            stack: sample.stack(),
+        };
+        self.held_bytes += held.bytes();
+        self.held.push(held);
         if self.held_bytes > MOST_HELD { self.release(u64::MAX) } else { Ok(()) }
     }
 
@@ -171,24 +185,44 @@ impl<'a> Replay<'a> {
         }
     }
 
+    fn add_sample(&mut self, sample: Held) -> Result<()> {
+        let Held { context, pid, address, periods, callers, rules, stack, .. } = sample;
+        let point = |address| pid.map_or(Point::Unmapped(address), |pid| self.point(pid, address));
+        let at = point(address);
+        // Where code has no frame pointer, the kernel follows whatever the register held.
+        let is_code = |point: &Point| !matches!(point, Point::Unmapped(_));
+        let chain: Option<Vec<_>> = callers.filter(|_| !periods.is_empty()).map(|callers| {
+            [at].into_iter().chain(callers.into_iter().map(point).take_while(is_code)).collect()
+        });
+        let next = self.profile.chains.len() as u32;
+        let chain = chain.map(|chain| *self.profile.chains.entry(chain).or_insert(next));
+        for (event, period) in periods {
+            let add = |sum: &mut Weight| {
+                *sum = Weight { hits: sum.hits + 1, period: sum.period.saturating_add(period) }
+            };
+            add(self.profile.samples.entry((event, context.1, at)).or_default());
+            if let Some(chain) = chain {
+                add(self.profile.stacks.entry((chain, (event, context.1))).or_default());
+            }
+        }
+        match pid.filter(|_| !stack.is_empty()) {
+            Some(pid) => {
+                self.fold.add(&stack, rules, self.recent.entry((context, pid)).or_default())
+            }
+            None => Ok(()),
+        }
+    }
+
     fn release(&mut self, until: u64) -> Result<()> {
         let mut held = std::mem::take(&mut self.held);
         held.sort_by_key(|held| held.time);
-        for Held { time, context, pid, address, period, rules, stack } in
-            held.drain(..held.partition_point(|held| held.time <= until))
-        {
-            self.held_bytes -= size_of::<Held>() + size_of_val(&*stack);
-            if self.spaces.changes_by(time.saturating_add(1)) {
+        for sample in held.drain(..held.partition_point(|held| held.time <= until)) {
+            self.held_bytes -= sample.bytes();
+            if self.spaces.changes_by(sample.time.saturating_add(1)) {
                 self.place_recent();
-                self.spaces.advance(time.saturating_add(1));
+                self.spaces.advance(sample.time.saturating_add(1));
             }
-            let at = pid.map_or(Point::Unmapped(address), |pid| self.point(pid, address));
-            let weight = self.profile.samples.entry((context.0, context.1, at)).or_default();
-            *weight =
-                Weight { hits: weight.hits + 1, period: weight.period.saturating_add(period) };
-            if let Some(pid) = pid.filter(|_| !stack.is_empty()) {
-                self.fold.add(&stack, rules, self.recent.entry((context, pid)).or_default())?;
-            }
+            self.add_sample(sample)?;
         }
         self.held = held;
         Ok(())
