@@ -4,7 +4,7 @@ pub mod branches;
 pub mod catalogue;
 pub mod compile;
 mod filter;
-mod format;
+pub mod format;
 pub mod glob;
 pub mod listing;
 pub mod pmu;

@@ -311,4 +311,4 @@ fn general_term(event: &mut Event, term: &str, value: Option<&str>) -> Result<bo
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

@@ -23,14 +23,18 @@ const HYBRID: [(&str, &str); 16] = [
     ("msr/events/tsc", "config=0"),
 ];
 
-fn parse(list: &str) -> Result<Vec<Vec<Event>>> {
-    let devices = tempfile::tempdir()?;
+pub fn hybrid_devices() -> tempfile::TempDir {
+    let devices = tempfile::tempdir().unwrap();
     for (path, text) in HYBRID {
         let path = devices.path().join(path);
-        fs::create_dir_all(path.parent().unwrap())?;
-        fs::write(path, format!("{text}\n"))?;
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{text}\n")).unwrap();
     }
-    Parser::new(&pmu::discover(devices.path())).list(list)
+    devices
+}
+
+fn parse(list: &str) -> Result<Vec<Vec<Event>>> {
+    Parser::new(&pmu::discover(hybrid_devices().path())).list(list)
 }
 
 /// The type and config with which the event is opened on a CPU.
