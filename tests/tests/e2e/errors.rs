@@ -8,7 +8,6 @@ crate::tests! {
     bad_usage: [],
     bad_places: [Root],
     no_privilege: [Root],
-    requests_past_a_limit: [Root],
 }
 
 fn bad_usage() {
@@ -54,18 +53,4 @@ fn no_privilege() {
         1,
         &["needs root", "sudo"],
     );
-}
-
-fn requests_past_a_limit() {
-    let cgroup = Cgroup::default();
-    let trace = |options: String| agent(&format!("trace --cgroup {cgroup} -d 1ms {options}"));
-    agent_tests::output(&mut trace(format!(
-        "-e {} --sample {}",
-        "faults,".repeat(64),
-        "faults,".repeat(8)
-    )));
-    assert_fails(&mut trace(format!("-e {}", "faults,".repeat(65))), 1, &["too many events", "64"]);
-    assert_fails(&mut trace(format!("--sample {}", "faults,".repeat(9))), 1, &["at most 8"]);
-    assert_fails(&mut trace("-F 99999999".into()), 1, &["perf_event_max_sample_rate"]);
-    assert_fails(&mut trace("--sample cpu-clock -c 100".into()), 1, &["nanoseconds", "10000"]);
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::time::{ClockId, clock_gettime};
 
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 
 pub fn for_milliseconds(milliseconds: u64, mut work: impl FnMut()) {
     let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
@@ -102,7 +102,7 @@ pub fn in_kernel() {
     std::fs::File::open("/dev/urandom").unwrap().read_exact(&mut [0; 1 << 13]).unwrap();
 }
 
-fn with_fresh_pages(pages: u64, access: ProtFlags, work: impl FnOnce(&mut [u8])) {
+pub fn with_fresh_pages(pages: u64, access: ProtFlags, work: impl FnOnce(&mut [u8])) {
     let length = pages as usize * PAGE;
     // SAFETY: the mapping is new, and is used only until it is unmapped here.
     unsafe {

@@ -2,6 +2,7 @@
 
 mod calls;
 mod code;
+mod paths;
 mod system;
 
 use std::io::Read;
@@ -48,6 +49,8 @@ fn run(steps: &[String]) {
             "touch" => code::touch(number()),
             "fill" => code::fill(number()),
             "uneven" => code::touch_unevenly(number()),
+            // That many page faults, each with a stack of its own.
+            "paths" => paths::walk(number()),
             "sleep" => (0..number()).for_each(|_| std::thread::sleep(Duration::from_millis(1))),
             "pin" => system::pin(number()),
             "hop" => (1..=number()).for_each(|hop| system::pin(hop % 2)),
@@ -57,6 +60,7 @@ fn run(steps: &[String]) {
             "open" => calls::repeat(value, |path| drop(std::fs::File::open(path))),
             "read" => calls::repeat(value, |size| calls::read(size.parse().unwrap())),
             "raise" => calls::repeat(value, |signal| calls::raise(signal.parse().unwrap())),
+            "close-each" => (0..number()).for_each(|fd| calls::close(1000 + fd as i32)),
             "name" => calls::rename(value),
             "variety" => calls::variety(),
             "count-closes" => calls::count_own_closes(number()),
