@@ -1,17 +1,24 @@
 //! Runs a collector and a resolver, each on a thread of its own, and makes a snapshot of their work.
+//!
+//! Counters stay with the collector, so nothing that happens to the resolver can cost any of them.
 
-use std::collections::BTreeMap;
+mod backlog;
+mod periods;
+
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::event::{EventfdFlags, eventfd};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{Receiver, Sender, channel};
 
+use self::backlog::Backlog;
+use self::periods::{Periods, Sums};
+use crate::cgroup::pods::Pods;
 use crate::collect::plan::Plan;
 use crate::collect::probes::Prober;
 use crate::collect::{Collector, Interval};
@@ -24,6 +31,8 @@ use crate::sys::clock;
 
 /// The time between drains. Multiplexed counts are scaled over intervals of this length.
 const TICK: Duration = Duration::from_millis(250);
+/// While so many updates are unread, the current period goes on.
+const MOST_UPDATES: usize = 256;
 
 pub enum Update {
     Progress {
@@ -42,30 +51,32 @@ pub enum Update {
 enum Work {
     FirstSight(u32),
     Interval(Interval),
-    Cut(Cut),
+    /// Its counters are in the backlog.
+    Cut {
+        end: u64,
+        is_last: bool,
+        detail: Option<Detail>,
+    },
 }
 
-/// What the collector knows of a snapshot that ends.
-struct Cut {
-    start: u64,
-    end: u64,
-    lost: BTreeMap<String, u64>,
-    /// The cgroups that exist, which the next snapshot starts with.
-    live: Vec<Arc<str>>,
-    is_last: bool,
-}
-
-/// What the collector's thread has been asked for. A write to `wake` makes it look.
-struct Orders {
+/// What the threads share. A write to `wake` makes the collector's look at what it is asked for.
+struct Shared {
     wake: OwnedFd,
     stop: AtomicBool,
     cut: AtomicBool,
+    end_period: AtomicBool,
+    detail: Mutex<Option<Detail>>,
+    heading: Snapshot,
+    backlog: Backlog,
+    pods: Arc<Pods>,
 }
 
 pub struct Recording {
     /// Closes when the snapshot is ready, or when collection has failed.
-    pub updates: UnboundedReceiver<Update>,
-    orders: Arc<Orders>,
+    pub updates: Receiver<Update>,
+    /// By [`clock::now`]. Each cut starts where the last one ended.
+    pub started: u64,
+    shared: Arc<Shared>,
     thread: JoinHandle<Result<Snapshot>>,
 }
 
@@ -82,96 +93,142 @@ impl Recording {
             .iter()
             .map(|sampler| branches::only_kind(sampler.event.branch_types))
             .collect();
+        let pods = Pods::follow(&plan.selection.pod_logs)?;
         let (mut collector, start) = Collector::start(plan)?;
         let system = rustix::system::uname();
         heading.host = system.nodename().to_string_lossy().into();
         heading.kernel = system.release().to_string_lossy().into();
+        let shared = Arc::new(Shared {
+            wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            stop: false.into(),
+            cut: false.into(),
+            end_period: false.into(),
+            detail: None.into(),
+            heading,
+            backlog: Backlog::default(),
+            pods,
+        });
 
-        let (sender, updates) = unbounded_channel();
+        let (sender, updates) = channel(MOST_UPDATES);
         let ((work, queue), prober) = (mpsc::channel(), collector.prober.take());
-        let (mappings, empty, cuts) = (collector.mappings(), heading.clone(), sender.clone());
+        let (mappings, given, cuts) = (collector.mappings(), shared.clone(), sender.clone());
         let resolver = thread::Builder::new().name("resolver".into()).spawn(move || {
-            let builder = Builder::new(empty.clone());
+            let builder = Builder::new(given.heading.clone());
             let resolver = Resolver::new(builder, mappings, detail, implied_kinds);
-            resolve(resolver, prober, queue, &empty, &cuts)
+            resolve(resolver, prober, queue, &given, &cuts)
         })?;
 
-        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let orders = Arc::new(Orders { wake, stop: false.into(), cut: false.into() });
-        let given = orders.clone();
+        let given = shared.clone();
         let thread = thread::Builder::new().name("collector".into()).spawn(move || {
-            let periods = period.map(|length| Periods::new(heading, start, length));
+            let periods = period.map(|length| Periods::new(given.heading.clone(), start, length));
             collect(collector, start, &given, work, &sender, periods)?;
             Ok(join(resolver))
         })?;
-        Ok(Self { updates, orders, thread })
+        Ok(Self { updates, started: start, shared, thread })
     }
 
     fn order(&self, flag: &AtomicBool) -> Result<()> {
         flag.store(true, SeqCst);
-        rustix::io::write(&self.orders.wake, &1_u64.to_ne_bytes())?;
+        rustix::io::write(&self.shared.wake, &1_u64.to_ne_bytes())?;
         Ok(())
     }
 
     /// Asks for an [`Update::Cut`] up to this moment. Requests that come together get one answer.
     pub fn cut(&self) -> Result<()> {
-        self.order(&self.orders.cut)
+        self.order(&self.shared.cut)
+    }
+
+    /// The counters of a cut that has waited this long for the resolver. If the resolver ever gets
+    /// to that cut, it answers with the samples alone, in a snapshot that has no duration.
+    pub fn take_overdue(&self, patience: Duration) -> Option<Snapshot> {
+        let time = clock::now().saturating_sub(patience.as_nanos() as u64);
+        let mut counters = self.shared.backlog.take_cut(time)?;
+        self.shared.pods.name(&mut counters);
+        Some(counters)
+    }
+
+    /// Asks for an [`Update::Period`] up to this moment.
+    pub fn end_period(&self) -> Result<()> {
+        self.order(&self.shared.end_period)
+    }
+
+    /// Changes which functions get their lines, from the next cut on.
+    pub fn set_detail(&self, detail: Detail) {
+        *self.shared.detail.lock().expect("no holder panics") = Some(detail);
     }
 
     pub fn stop(&self) -> Result<()> {
-        self.order(&self.orders.stop)
+        self.order(&self.shared.stop)
     }
 
     /// Waits for what has happened since the last cut, which follows [`Self::stop`].
     pub fn finish(self) -> Result<Snapshot> {
+        drop(self.updates);
         join(self.thread)
-    }
-}
-
-/// Turns the collector's running totals of losses into what is new.
-#[derive(Default)]
-struct Losses(BTreeMap<String, u64>);
-
-impl Losses {
-    fn take(&mut self, collector: &Collector) -> BTreeMap<String, u64> {
-        let before = std::mem::replace(&mut self.0, collector.lost());
-        let gain = |kind, total: u64| total.saturating_sub(before.get(kind).copied().unwrap_or(0));
-        self.0.iter().map(|(kind, total)| (kind.clone(), gain(kind, *total))).collect()
     }
 }
 
 fn collect(
     mut collector: Collector,
-    mut start: u64,
-    orders: &Orders,
+    start: u64,
+    shared: &Shared,
     work: mpsc::Sender<Work>,
-    updates: &UnboundedSender<Update>,
+    updates: &Sender<Update>,
     mut periods: Option<Periods>,
 ) -> Result<()> {
-    // A send fails only after a panic at the other end, which `join` passes on.
-    let sampled = |pid| drop(work.send(Work::FirstSight(pid)));
-    let (mut samples, mut losses) = (0, Losses::default());
+    let sampled = |pid| {
+        if shared.backlog.enter(1) {
+            let _ = work.send(Work::FirstSight(pid));
+        }
+    };
+    let (mut sums, mut samples, mut dropped) = (Sums::new(shared.heading.clone(), start), 0, 0);
     loop {
         let due =
             periods.iter().map(|periods| periods.due).fold(Instant::now() + TICK, Instant::min);
-        if collector.wait(due, orders.wake.as_fd(), sampled)? {
-            rustix::io::read(&orders.wake, &mut [0; 8])?;
+        if collector.wait(due, shared.wake.as_fd(), sampled)? {
+            rustix::io::read(&shared.wake, &mut [0; 8])?;
         }
-        let (is_last, is_cut) = (orders.stop.load(SeqCst), orders.cut.swap(false, SeqCst));
+        let (is_last, is_cut) = (shared.stop.load(SeqCst), shared.cut.swap(false, SeqCst));
+        let ends_period = shared.end_period.swap(false, SeqCst) || is_last;
         if is_last {
             collector.stop_sampling();
         }
-        let interval = collector.drain(sampled)?;
-        samples += interval.samples.iter().map(|(_, _, sum)| sum.hits).sum::<u64>();
-        let period =
-            periods.as_mut().and_then(|periods| periods.add(&interval, &collector, is_last));
-        let _ = updates.send(period.unwrap_or(Update::Progress { samples }));
+        let mut interval = collector.drain(sampled)?;
         let end = interval.end;
-        let _ = work.send(Work::Interval(interval));
+        let hits = interval.samples.iter().map(|(_, _, sum)| sum.hits).sum::<u64>();
+        samples += hits;
+        sums.add(&interval);
+        periods.iter_mut().for_each(|periods| periods.add(&interval));
+        for (path, tally) in std::mem::take(&mut interval.tallies) {
+            sums.current.add_tally(&path, tally);
+        }
+        interval.counts = Vec::new();
+        if !shared.backlog.enter(backlog::weight(&interval)) {
+            dropped += hits;
+        } else if work.send(Work::Interval(interval)).is_err() {
+            // The resolver has panicked, which `join` passes on.
+            return Ok(());
+        }
+
+        let lost = || collector.lost().into_iter().chain([("backlog".into(), dropped)]).collect();
         if is_last || is_cut {
-            let (start, lost) = (std::mem::replace(&mut start, end), losses.take(&collector));
-            let live = collector.live_cgroups().cloned().collect();
-            let _ = work.send(Work::Cut(Cut { start, end, lost, live, is_last }));
+            shared.backlog.add_cut(end, sums.take(end, &collector, lost()));
+            let detail = shared.detail.lock().expect("no holder panics").take();
+            let _ = work.send(Work::Cut { end, is_last, detail });
+        }
+        periods.iter_mut().for_each(|periods| periods.is_over |= ends_period);
+        let room = updates.try_reserve().ok();
+        let over = periods.as_mut().filter(|it| it.is_over && (room.is_some() || is_last));
+        let update = over.map_or(Update::Progress { samples }, |periods| {
+            periods.is_over = false;
+            let mut counters = Box::new(periods.sums.take(end, &collector, lost()));
+            shared.pods.name(&mut counters);
+            Update::Period { counters, elapsed_ns: end - periods.trace_start }
+        });
+        match room {
+            Some(room) => room.send(update),
+            None if is_last => drop(updates.blocking_send(update)),
+            None => {}
         }
         if is_last {
             // The resolver can finish while the programs are detached.
@@ -184,32 +241,37 @@ fn resolve(
     mut resolver: Resolver<impl RecordSource>,
     mut prober: Option<Prober>,
     queue: mpsc::Receiver<Work>,
-    heading: &Snapshot,
-    cuts: &UnboundedSender<Update>,
+    shared: &Shared,
+    cuts: &Sender<Update>,
 ) -> Snapshot {
     for work in queue {
         match work {
-            Work::FirstSight(pid) => resolver.first_sight(pid),
-            Work::Interval(Interval { end, counts, samples, branches, tallies }) => {
-                tallies
-                    .into_iter()
-                    .for_each(|(path, tally)| resolver.builder.add_tally(&path, tally));
-                counts.iter().for_each(|(path, counts)| resolver.builder.add_counts(path, counts));
+            Work::FirstSight(pid) => {
+                shared.backlog.leave(1);
+                resolver.first_sight(pid);
+            }
+            Work::Interval(interval) => {
+                shared.backlog.leave(backlog::weight(&interval));
+                let Interval { end, samples, branches, .. } = interval;
                 let targets = resolver.add(samples, branches, end);
                 if let Some(prober) = &mut prober {
                     prober.burst(targets);
                 }
             }
-            Work::Cut(Cut { start, end, lost, live, is_last }) => {
-                let mut snapshot = resolver.cut(Builder::new(heading.clone())).finish();
-                (snapshot.start_unix_ns, snapshot.duration_ns) =
-                    (clock::to_unix(start), end - start);
-                snapshot.lost.extend(lost);
+            Work::Cut { end, is_last, detail } => {
+                let samples = resolver.cut(Builder::new(shared.heading.clone()));
+                shared.pods.refresh();
+                let counters = shared.backlog.take_cut(end).unwrap_or_else(|| Snapshot {
+                    start_unix_ns: clock::to_unix(end),
+                    ..Snapshot::default()
+                });
+                let mut snapshot = with_counters(samples, counters);
+                shared.pods.name(&mut snapshot);
+                shared.pods.forget(end);
                 if is_last {
                     return snapshot;
                 }
-                let _ = cuts.send(Update::Cut(snapshot.into()));
-                live.iter().for_each(|path| resolver.builder.add_counts(path, &[]));
+                let _ = cuts.blocking_send(Update::Cut(snapshot.into()));
             }
         }
     }
@@ -217,44 +279,12 @@ fn resolve(
     Snapshot::default()
 }
 
-/// Sums intervals into the periods of `-I`.
-struct Periods {
-    heading: Snapshot,
-    current: Builder,
-    trace_start: u64,
-    start: u64,
-    length: Duration,
-    due: Instant,
-    losses: Losses,
-}
-
-impl Periods {
-    fn new(heading: Snapshot, start: u64, length: Duration) -> Self {
-        let due = Instant::now() + length - Duration::from_nanos(clock::now() - start).min(length);
-        Self {
-            current: Builder::new(heading.clone()),
-            heading,
-            trace_start: start,
-            start,
-            length,
-            due,
-            losses: Losses::default(),
-        }
+fn with_counters(mut samples: Builder, counters: Snapshot) -> Snapshot {
+    let Snapshot { start_unix_ns, duration_ns, cgroups, tallies, lost, .. } = counters;
+    cgroups.iter().for_each(|cgroup| samples.add_counts(&cgroup.path, &cgroup.counts));
+    for tally in tallies {
+        samples.add_tally(&cgroups[tally.cgroup as usize].path, tally);
     }
-
-    fn add(&mut self, interval: &Interval, collector: &Collector, is_last: bool) -> Option<Update> {
-        interval.counts.iter().for_each(|(path, counts)| self.current.add_counts(path, counts));
-        if Instant::now() < self.due && !is_last {
-            return None;
-        }
-        while self.due <= Instant::now() {
-            self.due += self.length;
-        }
-        let mut done = std::mem::replace(&mut self.current, Builder::new(self.heading.clone()));
-        collector.live_cgroups().for_each(|path| done.add_counts(path, &[]));
-        let duration_ns = interval.end - std::mem::replace(&mut self.start, interval.end);
-        let counters =
-            Box::new(Snapshot { duration_ns, lost: self.losses.take(collector), ..done.finish() });
-        Some(Update::Period { counters, elapsed_ns: interval.end - self.trace_start })
-    }
+    samples.snapshot.lost.extend(lost);
+    Snapshot { start_unix_ns, duration_ns, ..samples.finish() }
 }

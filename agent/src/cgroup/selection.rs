@@ -1,6 +1,7 @@
 //! From the paths that a user gave to the subtrees that are traced.
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -8,6 +9,7 @@ use agent_common::limits;
 use anyhow::{Error, Result, anyhow, bail, ensure};
 
 use super::hierarchy::{self, Hierarchy};
+use super::pods::{self, Pods};
 use crate::names;
 
 /// A selected cgroup with its descendants.
@@ -24,9 +26,30 @@ pub struct Selection {
     pub subtrees: Vec<Subtree>,
     /// The directory of the first cgroup that the user named.
     pub first_named: Option<PathBuf>,
+    /// Where the names of pods are found.
+    pub pod_logs: PathBuf,
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match &self.subtrees[..] {
+            [only] => names::printable(&only.path).fmt(formatter),
+            several => write!(formatter, "{} cgroups", several.len()),
+        }
+    }
 }
 
 impl Selection {
+    /// The cgroups at `paths`, and those of the `pods` that are given as `NAMESPACE/NAME`.
+    pub fn with_pods(paths: &[PathBuf], pods: &[String], pod_logs: &Path) -> Result<Self> {
+        let mut paths = paths.to_vec();
+        if !pods.is_empty() {
+            let (host, known) = (Self::new(&[])?.hierarchy, Pods::read(pod_logs));
+            paths.extend(known.directories(&host, pods)?);
+        }
+        Ok(Self { pod_logs: pod_logs.into(), ..Self::new(&paths)? })
+    }
+
     /// With no paths, the whole of the default hierarchy.
     pub fn new(paths: &[PathBuf]) -> Result<Self> {
         let mounts = hierarchy::mounted()?;
@@ -38,8 +61,8 @@ impl Selection {
                  in a container, mount the host's /sys/fs/cgroup"
             );
         };
-        let found =
-            paths.iter().map(|path| locate(path, &mounts, &usable)).collect::<Result<Vec<_>>>()?;
+        let found = paths.iter().map(|path| locate_list(path, &mounts, &usable));
+        let found = found.collect::<Result<Vec<_>>>()?.concat();
         let Some((hierarchy, first)) = found.first() else {
             return Self::of(default, None, vec![subtree(default, &default.mount_point)]);
         };
@@ -56,7 +79,9 @@ impl Selection {
 
     /// The same hierarchy, with one cgroup selected.
     pub fn only(&self, directory: &Path) -> Result<Self> {
-        Self::of(&self.hierarchy, Some(directory.into()), vec![subtree(&self.hierarchy, directory)])
+        let subtrees = vec![subtree(&self.hierarchy, directory)];
+        let only = Self::of(&self.hierarchy, Some(directory.into()), subtrees)?;
+        Ok(Self { pod_logs: self.pod_logs.clone(), ..only })
     }
 
     fn of(
@@ -73,7 +98,12 @@ impl Selection {
                 "{path} is more than {most} levels deep; name an ancestor"
             );
         }
-        Ok(Self { hierarchy: hierarchy.clone(), subtrees, first_named })
+        Ok(Self {
+            hierarchy: hierarchy.clone(),
+            subtrees,
+            first_named,
+            pod_logs: pods::DEFAULT_LOGS.into(),
+        })
     }
 }
 
@@ -89,6 +119,20 @@ fn mount_of<'a>(directory: &Path, mounts: &'a [Hierarchy]) -> Option<(&'a Hierar
         .filter(|directory| directory.join("cgroup.procs").exists())?;
     let holders = mounts.iter().filter(|mount| directory.starts_with(&mount.mount_point));
     Some((holders.max_by_key(|mount| mount.mount_point.as_os_str().len())?, directory))
+}
+
+/// A variable cannot be repeated, so commas part paths. They are also found in names, which come first.
+fn locate_list<'a>(
+    given: &Path,
+    mounts: &'a [Hierarchy],
+    usable: &[&Hierarchy],
+) -> Result<Vec<(&'a Hierarchy, PathBuf)>> {
+    locate(given, mounts, usable).map(|found| vec![found]).or_else(|error| {
+        let parts = given.as_os_str().as_bytes().split(|byte| *byte == b',');
+        let parts = parts.map(|part| locate(OsStr::from_bytes(part).as_ref(), mounts, usable));
+        let parts: Vec<_> = parts.collect();
+        if parts[0].is_ok() { parts.into_iter().collect() } else { Err(error) }
+    })
 }
 
 fn locate<'a>(

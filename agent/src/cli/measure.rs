@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 
 use super::Usage;
 use super::events::EventOptions;
+use crate::cgroup::pods;
 use crate::cgroup::selection::Selection;
 use crate::collect::events;
 use crate::collect::pids::Pids;
@@ -37,6 +38,12 @@ pub struct Measure {
     /// [default: the command's cgroup, or else the whole host]
     #[arg(long = "cgroup", value_name = "PATH")]
     cgroups: Vec<PathBuf>,
+    /// A Kubernetes pod on this node, in place of its cgroup; repeatable
+    #[arg(long = "pod", value_name = "NAMESPACE/NAME", value_delimiter = ',')]
+    pods: Vec<String>,
+    /// The directory that has the kubelet's pods and containers folders, which tell pods' names
+    #[arg(long, value_name = "DIR", default_value = pods::DEFAULT_LOGS)]
+    pod_logs: PathBuf,
     /// Trace only these processes, with all their threads
     #[arg(short, long, value_name = "LIST", value_parser = parse_pids)]
     pid: Vec<PidList>,
@@ -86,11 +93,21 @@ fn parse_pids(text: &str) -> Result<PidList> {
 }
 
 impl Measure {
+    /// For a command in which stacks are on by default.
+    pub fn set_defaults(&mut self, frequency: u64, allows_stacks: bool) {
+        self.freq.get_or_insert(frequency);
+        self.stacks &= allows_stacks && !self.samples_nothing();
+    }
+
+    fn samples_nothing(&self) -> bool {
+        matches!(&self.sample[..], [only] if only.trim().eq_ignore_ascii_case("none"))
+    }
+
     pub fn request(&self, pmus: &[Pmu]) -> Result<Request> {
         let parser = Parser::new(pmus);
         let counted = self.events.groups(&parser).map_err(Usage)?;
         let sampled = match &self.sample[..] {
-            [only] if only.trim().eq_ignore_ascii_case("none") => Vec::new(),
+            _ if self.samples_nothing() => Vec::new(),
             [] => parser.list(DEFAULT_SAMPLED)?.concat(),
             lists => parser.list(&lists.join(",")).map_err(Usage)?.concat(),
         };
@@ -120,7 +137,7 @@ impl Measure {
                 ScopeOption::Cpu => Some(Scope::Cpu),
             },
             map_entries: self.map_entries.map(|entries| entries as usize),
-            selection: Selection::new(&self.cgroups)?,
+            selection: Selection::with_pods(&self.cgroups, &self.pods, &self.pod_logs)?,
         })
     }
 }

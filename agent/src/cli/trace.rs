@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::future::pending;
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,6 @@ use crate::cgroup::temporary::Temporary;
 use crate::collect::events::KernelTrial;
 use crate::collect::pids::Pids;
 use crate::collect::plan::Plan;
-use crate::names::printable;
 use crate::recording::{Recording, Update};
 use crate::render;
 use crate::resolve::Detail;
@@ -57,7 +56,7 @@ pub struct Trace {
 }
 
 /// A bare number is seconds, as for `sleep`.
-fn parse_duration(text: &str) -> Result<Duration> {
+pub fn parse_duration(text: &str) -> Result<Duration> {
     let text = text.trim().to_lowercase();
     let duration =
         humantime::parse_duration(&if text.parse::<f64>().is_ok() { text + "s" } else { text })?;
@@ -73,10 +72,21 @@ fn parse_interval(text: &str) -> Result<Duration> {
     }
 }
 
-struct Signals([unix::Signal; 2]);
+/// For a snapshot, which must not go to a terminal.
+pub fn binary_destination(output: &Path) -> Result<Destination> {
+    let is_to_terminal = output == "-" && std::io::stdout().is_terminal();
+    ensure!(!is_to_terminal, "a snapshot is binary: redirect standard output, or give -o a file");
+    Destination::new(output)
+}
+
+pub struct Signals([unix::Signal; 2]);
 
 impl Signals {
-    async fn next(&mut self) -> Signal {
+    pub fn new() -> Result<Self> {
+        Ok(Self([unix::signal(SignalKind::interrupt())?, unix::signal(SignalKind::terminate())?]))
+    }
+
+    pub async fn next(&mut self) -> Signal {
         let [interrupt, terminate] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => Signal::INT,
@@ -118,19 +128,10 @@ impl Trace {
     async fn trace(self) -> Result<ExitCode> {
         let pmus = measure::host_pmus();
         let mut request = self.measure.request(&pmus)?;
-        let is_to_terminal =
-            matches!(self.stream(), Stream::Error) && std::io::stdout().is_terminal();
-        ensure!(
-            !is_to_terminal,
-            "a snapshot is binary: redirect standard output, or give -o a file"
-        );
-        let destination = self.output.as_deref().map(Destination::new).transpose()?;
+        let destination = self.output.as_deref().map(binary_destination).transpose()?;
         privilege::require()?;
         let limits = privilege::raise_limits();
-        let mut signals = Signals([
-            unix::signal(SignalKind::interrupt())?,
-            unix::signal(SignalKind::terminate())?,
-        ]);
+        let mut signals = Signals::new()?;
 
         let selection = &mut request.selection;
         let cgroup = (!self.command.is_empty())
@@ -148,10 +149,7 @@ impl Trace {
         let mut recording =
             Recording::start(Plan::new(&request, &mut trial)?, detail, self.interval)?;
         drop(trial);
-        say(&match &request.selection.subtrees[..] {
-            [only] => format!("tracing {}{}", printable(&only.path), self.until()),
-            several => format!("tracing {} cgroups{}", several.len(), self.until()),
-        });
+        say(&format!("tracing {}{}", request.selection, self.until()));
 
         let quiet = is_json || matches!(self.stream(), Stream::Error);
         let mut child = cgroup

@@ -1,7 +1,7 @@
 //! The text of `trace` and `report`.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
 use super::table::{self, count, file_name, shorten};
@@ -9,7 +9,7 @@ use super::{DIM, HEADING, annotation, branches, breakdowns};
 use crate::analysis::counters::{self, Row};
 use crate::analysis::{annotate, functions, percent};
 use crate::names::printable;
-use crate::snapshot::{Count, Snapshot};
+use crate::snapshot::{Count, Pod, Snapshot};
 
 /// With more counters than this, each gets a line and not a column.
 const MOST_COLUMNS: usize = 8;
@@ -70,17 +70,28 @@ fn figures(snapshot: &Snapshot, counts: &[Count]) -> Vec<(String, String)> {
     figures
 }
 
+pub fn pods_by_path(snapshot: &Snapshot) -> HashMap<&str, &Pod> {
+    snapshot.cgroups.iter().filter_map(|it| Some((it.path.as_str(), it.pod.as_ref()?))).collect()
+}
+
+/// A pod's path is mostly ids, so its names come first. The last step tells its cgroups apart.
+pub fn cgroup_title(path: &str, pod: Option<&Pod>, width: usize) -> String {
+    let Some(Pod { namespace, name, container }) = pod else { return shorten(path, width) };
+    let names = format!("{namespace}/{name}/{container}");
+    format!("{} ({})", shorten(names.trim_end_matches('/'), 100), shorten(file_name(path), 20))
+}
+
 /// The busiest cgroups in the order of the tree. A parent's own tasks get a line of their own.
-fn busiest<'a>(rows: &'a [Row], top: usize) -> Vec<(String, &'a [Count])> {
+fn busiest<'a>(snapshot: &Snapshot, rows: &'a [Row], top: usize) -> Vec<(String, &'a [Count])> {
     let mut chosen: Vec<_> = (0..rows.len()).collect();
     chosen.sort_by_key(|&index| {
         Reverse(rows[index].total.first().map(|count| (count.value, count.enabled_ns)))
     });
     chosen.truncate(top);
     chosen.sort_unstable();
-    let mut lines = Vec::new();
+    let (mut lines, pods) = (Vec::new(), pods_by_path(snapshot));
     for Row { path, own, total, .. } in chosen.into_iter().map(|index| &rows[index]) {
-        lines.push((shorten(path, 72), total.as_slice()));
+        lines.push((cgroup_title(path, pods.get(path).copied(), 72), total.as_slice()));
         if own
             .iter()
             .zip(total)
@@ -94,7 +105,7 @@ fn busiest<'a>(rows: &'a [Row], top: usize) -> Vec<(String, &'a [Count])> {
 
 fn write_counters(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result<()> {
     let rows = counters::rows(snapshot);
-    let lines = busiest(&rows, top);
+    let lines = busiest(snapshot, &rows, top);
     if snapshot.counters.len() <= MOST_COLUMNS {
         let titles = figures(snapshot, &vec![Count::default(); snapshot.counters.len()]);
         let titles: Vec<_> = ["<cgroup".into()]
@@ -141,10 +152,11 @@ fn write_functions(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::
         }
         let cells = rows.iter().take(top).map(|row| {
             let object = &snapshot.objects[row.object as usize];
+            let cgroup = &snapshot.cgroups[row.cgroup as usize];
             vec![
                 format!("{:.2}%", percent(row.period, total.period)),
                 count(row.hits),
-                shorten(&snapshot.cgroups[row.cgroup as usize].path, 48),
+                cgroup_title(&cgroup.path, cgroup.pod.as_ref(), 48),
                 shorten(file_name(&object.path), 32),
                 match row.function {
                     Some(function) => shorten(&snapshot.functions[function as usize].name, 120),
@@ -202,6 +214,7 @@ fn describe_loss(kind: &str) -> &str {
         "slices_map" => "time slices with their counts, as the slices map was full",
         "samples_map" => "samples, as the samples map was full",
         "notices_map" => "notices of cgroups and processes, as the notices map was full",
+        "backlog" => "samples, as reading symbols had fallen too far behind",
         "counts_map" => "tracepoint events, as the counts map was full",
         "breakdowns_map" => {
             "events from breakdowns, but not from totals, as the breakdowns map was full"

@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::{Each, Pairs, write_line};
 use crate::analysis::{branches, breakdowns, counters, functions};
-use crate::snapshot::{BranchKind, Datum, Flow, Place, Snapshot};
+use crate::render::report::pods_by_path;
+use crate::snapshot::{BranchKind, Datum, Flow, Place, Pod, Snapshot};
 
 #[derive(Serialize)]
 struct Figure<T> {
@@ -21,11 +22,17 @@ struct Figure<T> {
 #[derive(Serialize)]
 struct Cgroup<'a> {
     path: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    namespace: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pod: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    container: Option<&'a str>,
     counts: Pairs<'a, Figure<u64>>,
     ratios: Pairs<'a, Figure<f64>>,
 }
 
-fn cgroup<'a>(snapshot: &'a Snapshot, row: &counters::Row<'a>) -> Cgroup<'a> {
+fn cgroup<'a>(snapshot: &'a Snapshot, pod: Option<&'a Pod>, row: &counters::Row<'a>) -> Cgroup<'a> {
     let counts = snapshot.counters.iter().zip(row.own.iter().zip(&row.total)).map(
         |(counter, (own, total))| {
             (
@@ -42,7 +49,14 @@ fn cgroup<'a>(snapshot: &'a Snapshot, row: &counters::Row<'a>) -> Cgroup<'a> {
         let [own, total] = [row.own, &row.total].map(|counts| counters::quotient(ratio, counts));
         (ratio.name.as_str(), Figure { own, total, running: None })
     });
-    Cgroup { path: row.path, counts: Pairs(counts.collect()), ratios: Pairs(ratios.collect()) }
+    Cgroup {
+        path: row.path,
+        namespace: pod.map(|pod| pod.namespace.as_str()),
+        pod: pod.map(|pod| pod.name.as_str()),
+        container: pod.map(|pod| pod.container.as_str()).filter(|name| !name.is_empty()),
+        counts: Pairs(counts.collect()),
+        ratios: Pairs(ratios.collect()),
+    }
 }
 
 #[derive(Serialize)]
@@ -185,12 +199,13 @@ pub fn report(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         }
     });
     let (not_measured, keyed) = (counters::not_measured(snapshot), breakdowns::all(snapshot));
+    let pods = pods_by_path(snapshot);
     let report = Report {
         host: &snapshot.host,
         kernel: &snapshot.kernel,
         start_unix_ns: snapshot.start_unix_ns,
         duration_ns: snapshot.duration_ns,
-        cgroups: Each(rows.iter().map(|row| cgroup(snapshot, row))),
+        cgroups: Each(rows.iter().map(|row| cgroup(snapshot, pods.get(row.path).copied(), row))),
         functions: Each(functions),
         breakdowns: keyed
             .iter()
@@ -224,7 +239,7 @@ struct Interval<C> {
 }
 
 pub fn interval(out: &mut dyn Write, snapshot: &Snapshot, elapsed_ns: u64) -> io::Result<()> {
-    let rows = counters::rows(snapshot);
-    let cgroups = Each(rows.iter().map(|row| cgroup(snapshot, row)));
+    let (rows, pods) = (counters::rows(snapshot), pods_by_path(snapshot));
+    let cgroups = Each(rows.iter().map(|row| cgroup(snapshot, pods.get(row.path).copied(), row)));
     write_line(out, &Interval { elapsed_ns, duration_ns: snapshot.duration_ns, cgroups })
 }

@@ -1,0 +1,102 @@
+//! Makes one snapshot of a part of the history.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Error, Result, bail};
+
+use super::history::{self, Entry};
+use crate::analysis::narrow;
+use crate::snapshot::merge::Merger;
+use crate::snapshot::{Snapshot, file};
+
+/// Whose part is wanted. With neither, everyone's.
+#[derive(Default)]
+pub struct Subject {
+    pub cgroup: Option<String>,
+    pub pod: Option<String>,
+}
+
+/// Merges one snapshot at a time, and keeps nothing of other tenants.
+pub struct Extract {
+    subject: Subject,
+    merger: Merger,
+    is_found: bool,
+    /// Why the last snapshot that did not have the subject was left out.
+    absence: Option<Error>,
+}
+
+impl Extract {
+    pub fn new(subject: Subject) -> Self {
+        Self { subject, merger: Merger::default(), is_found: false, absence: None }
+    }
+
+    pub fn add(&mut self, mut snapshot: Snapshot) -> Result<()> {
+        let narrowed = match &self.subject {
+            Subject { cgroup: Some(cgroup), .. } => narrow::to_cgroup(&mut snapshot, cgroup),
+            Subject { pod: Some(pod), .. } => narrow::to_pod(&mut snapshot, pod),
+            _ => Ok(()),
+        };
+        self.is_found |= narrowed.is_ok();
+        match narrowed {
+            Ok(()) => self.merger.add(&snapshot)?,
+            Err(absence) => self.absence = Some(absence),
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Snapshot> {
+        match self.absence {
+            Some(absence) if !self.is_found => Err(absence.context("nothing matches in that time")),
+            _ => Ok(self.merger.finish()),
+        }
+    }
+}
+
+/// Each interval that ended after `since`, in nanoseconds since 1970, is taken whole.
+pub fn history(
+    directory: &Path,
+    unsaved: Option<Snapshot>,
+    since: i64,
+    subject: Subject,
+) -> Result<Snapshot> {
+    let mut entries = history::list(directory)
+        .with_context(|| format!("cannot read the history in {}", directory.display()))?;
+    let newest = entries.last().map(|entry| entry.end);
+    // The daemon may have saved the current interval since it gave out the start of it.
+    let current = unsaved.as_ref().map(|unsaved| unsaved.start_unix_ns);
+    entries.retain(|entry| entry.end > since && Some(entry.start) != current);
+
+    let (mut extract, mut damaged, mut intervals) = (Extract::new(subject), Vec::new(), 0);
+    for name in entries.iter().map(Entry::name) {
+        let read = match File::open(directory.join(&name)) {
+            // It has just been pruned.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            opened => file::read(opened.with_context(|| format!("cannot open {name}; use sudo"))?),
+        };
+        match read {
+            Ok(snapshot) => extract.add(snapshot).map(|()| intervals += 1)?,
+            Err(_) => damaged.push(name),
+        }
+    }
+    let damage = damaged.first().map(|first| match damaged.len() {
+        1 => format!("the history's file {first} is damaged, and is left out"),
+        files => format!("{files} files of the history are damaged and left out, from {first} on"),
+    });
+    match (unsaved, &damage, newest) {
+        (Some(unsaved), ..) => extract.add(unsaved)?,
+        _ if intervals > 0 => {}
+        (None, Some(damage), _) => bail!("there is no history for that time: {damage}"),
+        (None, None, None) => bail!("there is no history in {}", directory.display()),
+        (None, None, Some(end)) => {
+            let end =
+                humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_nanos(end as u64));
+            bail!("the history ends at {end}; give a longer --since")
+        }
+    }
+    let mut snapshot = extract.finish()?;
+    snapshot.notes.extend(damage);
+    Ok(snapshot)
+}
