@@ -1,8 +1,9 @@
 //! Samples summed by function.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::ops::AddAssign;
+
+use foldhash::HashMap;
 
 use crate::snapshot::{Sample, Snapshot, Stack};
 
@@ -10,6 +11,24 @@ use crate::snapshot::{Sample, Snapshot, Stack};
 pub struct Weight {
     pub hits: u64,
     pub period: u64,
+}
+
+/// One of the two numbers of a weight.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Measure {
+    /// The events that its samples stand for, as in a report's shares
+    Period,
+    /// The number of its samples
+    Hits,
+}
+
+impl Measure {
+    pub fn of(self, weight: Weight) -> u64 {
+        match self {
+            Self::Period => weight.period,
+            Self::Hits => weight.hits,
+        }
+    }
 }
 
 impl AddAssign for Weight {
@@ -53,7 +72,7 @@ pub fn totals(snapshot: &Snapshot) -> Vec<Weight> {
 /// One sample for each event, cgroup and function, or object where there is no function. They are
 /// in the order of the events, and then hottest first.
 pub fn by_cgroup(snapshot: &Snapshot) -> Vec<Sample> {
-    let mut sums: HashMap<Sample, Weight> = HashMap::new();
+    let mut sums: HashMap<Sample, Weight> = HashMap::default();
     for sample in &snapshot.samples {
         *sums.entry(Sample { offset: 0, hits: 0, period: 0, ..*sample }).or_default() += sample;
     }

@@ -64,7 +64,7 @@ pub fn to_event(snapshot: &mut Snapshot, given: &str) -> Result<()> {
     let event = event.with_context(|| {
         let sampled =
             if snapshot.events.is_empty() { "none".into() } else { snapshot.events.join(", ") };
-        format!("{given} was not sampled; the snapshot's sampled events: {sampled}")
+        format!("{given} was not sampled (see `agent trace --sample`); the snapshot's sampled events: {sampled}")
     })?;
     let kept = renumber(&mut snapshot.events, |other| *other == event);
     let keep = |event: &mut u32| kept[*event as usize].map(|index| *event = index).is_some();
@@ -73,6 +73,20 @@ pub fn to_event(snapshot: &mut Snapshot, given: &str) -> Result<()> {
     for flows in [&mut snapshot.edges, &mut snapshot.runs] {
         flows.retain_mut(|flow| keep(&mut flow.span.event));
     }
+    Ok(())
+}
+
+/// Keeps the counts of one event, without its breakdowns.
+pub fn to_counter(snapshot: &mut Snapshot, given: &str) -> Result<()> {
+    let names = || snapshot.counters.iter().map(|counter| &counter.name);
+    let index = names().position(|name| name.eq_ignore_ascii_case(given.trim()));
+    let index = index.with_context(|| {
+        let hint = names::suggestion(given, names());
+        format!("{given} was not counted, as `agent trace -e {given}` would have done{hint}")
+    })?;
+    snapshot.counters = vec![snapshot.counters.swap_remove(index)];
+    snapshot.cgroups.iter_mut().for_each(|cgroup| cgroup.counts = vec![cgroup.counts[index]]);
+    (snapshot.ratios, snapshot.tallies) = Default::default();
     Ok(())
 }
 

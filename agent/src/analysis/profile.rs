@@ -2,11 +2,14 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
 
 use super::functions::Weight;
 use crate::snapshot::{Frame, Object, Place, Sample, Site, Snapshot, Stack, TRUNCATED};
+
+/// The frames of all stacks, each of which pprof's format and folded text spell out in full.
+const MOST_FRAMES: u64 = 1 << 28;
 
 /// Whether the period of a sampled event is in nanoseconds.
 pub fn is_clock(event: &str) -> bool {
@@ -60,6 +63,14 @@ fn push_frame(snapshot: &mut Snapshot, place: Place, caller: Option<u32>) -> u32
 /// this one was lost or is from a merged snapshot without `-g`, and it counts as cut short.
 pub fn complete(snapshot: &Snapshot) -> Result<Cow<'_, Snapshot>> {
     ensure!(!snapshot.events.is_empty(), "it has no samples: trace without `--sample none`");
+    let mut depths: Vec<u64> = Vec::with_capacity(snapshot.frames.len());
+    for frame in &snapshot.frames {
+        depths.push(frame.caller.map_or(0, |caller| depths[caller as usize]) + 1);
+    }
+    ensure!(
+        snapshot.stacks.iter().map(|it| depths[it.frame as usize]).sum::<u64>() <= MOST_FRAMES,
+        "its stacks add up to more than the limit of {MOST_FRAMES} frames; choose a part with --cgroup"
+    );
     let mut has_stacks = vec![false; snapshot.events.len()];
     snapshot.stacks.iter().for_each(|stack| has_stacks[stack.event as usize] = true);
     let (mut whole, mut frames, mut cut) = (Cow::Borrowed(snapshot), HashMap::default(), None);
@@ -76,6 +87,9 @@ pub fn complete(snapshot: &Snapshot) -> Result<Cow<'_, Snapshot>> {
             .entry((sample.place(), caller))
             .or_insert_with(|| push_frame(whole, sample.place(), caller));
         whole.stacks.push(Stack { event, cgroup, frame, hits, period });
+    }
+    if let Cow::Owned(whole) = &whole {
+        whole.check_work().context("it is past a limit; choose a part with --cgroup")?;
     }
     Ok(whole)
 }

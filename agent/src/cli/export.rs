@@ -1,20 +1,32 @@
+use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 
 use super::input::Input;
 use super::output::Destination;
-use crate::render::{html, pgo, pprof};
+use super::{Usage, say};
+use crate::analysis::flames;
+use crate::analysis::functions::Measure;
+use crate::names::printable;
+use crate::render::{csv, flamegraph, folded, html, pgo, pprof};
 use crate::resolve::Detail;
+use crate::snapshot::Snapshot;
 
 #[derive(Clone, Copy, Eq, PartialEq, ValueEnum)]
 enum Format {
     /// For `go tool pprof` and profile stores
     Pprof,
+    /// A line for each stack; needs -g
+    Folded,
+    /// An interactive SVG; needs -g
+    Flamegraph,
     /// One page with the cgroups, their flame graphs and their annotated functions
     Html,
-    /// One binary's branches, for `create_gcov --profiler=text`
+    /// The counters, with a row for each cgroup and event
+    Csv,
+    /// One binary's branches, for `create_gcov --profiler=text`; needs -b
     Autofdo,
     /// The same for `llvm-profgen --unsymbolized-profile`
     Llvm,
@@ -22,13 +34,15 @@ enum Format {
     Bolt,
 }
 
-/// Write a snapshot in another tool's format
+/// Write a snapshot as a profile, a flame graph, a web page, a table, or input for a compiler
 #[derive(Args)]
 pub struct Export {
     #[command(flatten)]
     input: Input,
     #[arg(long, value_enum, ignore_case = true)]
     format: Format,
+    #[command(flatten)]
+    weighing: Weighing,
     /// For autofdo, llvm and bolt, the binary's recorded path or file name [default: the only one]
     #[arg(long, value_name = "PATH")]
     object: Option<String>,
@@ -37,24 +51,62 @@ pub struct Export {
     output: PathBuf,
 }
 
+#[derive(Args)]
+pub struct Weighing {
+    /// What a stack counts for in a flame graph or in folded text [default: period]
+    #[arg(long, value_enum, ignore_case = true)]
+    weight: Option<Measure>,
+}
+
+impl Weighing {
+    pub fn measure(&self, applies: bool) -> Result<Measure> {
+        ensure!(
+            applies || self.weight.is_none(),
+            Usage(anyhow!("--weight is only for flame graphs and folded stacks"))
+        );
+        Ok(self.weight.unwrap_or(Measure::Period))
+    }
+}
+
+/// The event for a format that has room for one.
+pub fn stacked_event(snapshot: &Snapshot) -> Result<&str> {
+    let event = flames::event(snapshot)?;
+    if snapshot.events.len() > 1 {
+        let all = snapshot.events.join(", ");
+        say(&printable(&format!("showing {event}; --event chooses among {all}")));
+    }
+    Ok(event)
+}
+
 impl Export {
     pub fn run(self) -> Result<()> {
+        use Format::{Autofdo, Bolt, Csv, Flamegraph, Folded, Html, Llvm, Pprof};
+        let measure = self.weighing.measure(matches!(self.format, Folded | Flamegraph))?;
+        ensure!(
+            self.object.is_none() || matches!(self.format, Autofdo | Llvm | Bolt),
+            Usage(anyhow!("--object is only for the formats autofdo, llvm and bolt"))
+        );
         self.input.keep_apart(&self.output)?;
         let destination = Destination::new(&self.output)?;
-        let has_lines = matches!(self.format, Format::Pprof | Format::Html);
-        let snapshot =
-            self.input.read(if has_lines { &Detail::All } else { &Detail::None }, true)?;
-        let branches = |format| {
-            let text = pgo::export(&snapshot, self.object.as_deref(), format)
-                .context("cannot export the recording")?;
-            destination.write(|out| Ok(out.write_all(text.as_bytes())?))
+        let destination = if self.format == Pprof { destination.for_bytes()? } else { destination };
+        let snapshot = &match self.format {
+            Csv => self.input.read_counters(),
+            Pprof | Html => self.input.read(&Detail::All, true),
+            _ => self.input.read(&Detail::None, true),
+        }?;
+        let branches = |out: &mut dyn Write, format| {
+            Ok(out.write_all(pgo::export(snapshot, self.object.as_deref(), format)?.as_bytes())?)
         };
-        match self.format {
-            Format::Pprof => destination.write(|out| pprof::write(out, &snapshot)),
-            Format::Html => destination.write(|out| html::write(out, &snapshot)),
-            Format::Autofdo => branches(pgo::Format::Autofdo),
-            Format::Llvm => branches(pgo::Format::Llvm),
-            Format::Bolt => branches(pgo::Format::Bolt),
-        }
+        let written = destination.write(|out| match self.format {
+            Pprof => pprof::write(out, snapshot),
+            Folded => folded::write(out, snapshot, stacked_event(snapshot)?, measure),
+            Flamegraph => flamegraph::write(out, snapshot, stacked_event(snapshot)?, measure),
+            Html => html::write(out, snapshot),
+            Csv => csv::write(out, snapshot),
+            Autofdo => branches(out, pgo::Format::Autofdo),
+            Llvm => branches(out, pgo::Format::Llvm),
+            Bolt => branches(out, pgo::Format::Bolt),
+        });
+        written.context("cannot export the recording")
     }
 }

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 
-use super::{privilege, say};
+use super::{Usage, privilege, say};
 use crate::analysis::narrow;
 use crate::collect::branches::KernelFolder;
 use crate::event::branches::Filter;
@@ -46,12 +46,16 @@ pub struct Reading {
     fold_in_kernel: bool,
 }
 
-/// Refuses to replace a recording with something that was made from it.
-pub fn keep_apart(input: &Path, output: &Path) -> Result<()> {
-    let is_same = input
-        .canonicalize()
-        .is_ok_and(|input| output.canonicalize().is_ok_and(|output| input == output));
-    ensure!(!is_same, "{} is the input; give -o another file", output.display());
+/// Refuses to replace a recording with what is made from it, or to read standard input twice.
+pub fn keep_apart(inputs: &[impl AsRef<Path>], output: &Path) -> Result<()> {
+    let inputs = inputs.iter().map(AsRef::as_ref);
+    ensure!(
+        inputs.clone().filter(|input| *input == "-").count() <= 1,
+        Usage(anyhow!("only one of the files can be -, which is standard input"))
+    );
+    let Ok(real) = output.canonicalize() else { return Ok(()) };
+    let is_input = inputs.flat_map(Path::canonicalize).any(|input| input == real);
+    ensure!(!is_input, "{} is the input; give -o another file", output.display());
     Ok(())
 }
 
@@ -61,7 +65,7 @@ pub fn say_notes(snapshot: &Snapshot) {
 
 impl Input {
     pub fn keep_apart(&self, output: &Path) -> Result<()> {
-        keep_apart(&self.file, output)
+        keep_apart(&[&self.file], output)
     }
 
     /// With `says_notes`, the notes go to standard error, for an output that has no place for them.
@@ -71,6 +75,15 @@ impl Input {
         if says_notes {
             say_notes(&snapshot);
         }
+        Ok(snapshot)
+    }
+
+    /// For an output of counters alone, where `--event` names one of those.
+    pub fn read_counters(&self) -> Result<Snapshot> {
+        let mut snapshot = self.reading.whole(&self.file, &Detail::None)?;
+        self.reading.narrow_cgroups(&mut snapshot)?;
+        self.reading.event.iter().try_for_each(|event| narrow::to_counter(&mut snapshot, event))?;
+        say_notes(&snapshot);
         Ok(snapshot)
     }
 }
@@ -88,9 +101,18 @@ impl Reading {
         read.with_context(|| format!("cannot read {}", path.display()))
     }
 
-    pub fn narrow(&self, snapshot: &mut Snapshot) -> Result<()> {
+    pub fn narrows(&self) -> bool {
+        [&self.cgroup, &self.pod, &self.event].iter().any(|option| option.is_some())
+            || self.branch_filter.is_some()
+    }
+
+    fn narrow_cgroups(&self, snapshot: &mut Snapshot) -> Result<()> {
         self.cgroup.iter().try_for_each(|cgroup| narrow::to_cgroup(snapshot, cgroup))?;
-        self.pod.iter().try_for_each(|pod| narrow::to_pod(snapshot, pod))?;
+        self.pod.iter().try_for_each(|pod| narrow::to_pod(snapshot, pod))
+    }
+
+    pub fn narrow(&self, snapshot: &mut Snapshot) -> Result<()> {
+        self.narrow_cgroups(snapshot)?;
         self.event.iter().try_for_each(|event| narrow::to_event(snapshot, event))?;
         self.branch_filter.iter().for_each(|filter| narrow::to_branches(snapshot, *filter));
         Ok(())

@@ -1,12 +1,12 @@
 //! Where results go.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
 use anstream::{AutoStream, ColorChoice};
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, ensure};
 use clap::{Args, ValueEnum};
 use tempfile::NamedTempFile;
 
@@ -78,7 +78,7 @@ pub struct Presentation {
     pub top: usize,
 }
 
-fn parse_top(text: &str) -> Result<usize, std::num::ParseIntError> {
+pub fn parse_top(text: &str) -> Result<usize, std::num::ParseIntError> {
     if text.eq_ignore_ascii_case("all") {
         Ok(usize::MAX)
     } else {
@@ -142,22 +142,31 @@ impl Destination {
         })
     }
 
+    /// Refuses a terminal, which would act on what is not text.
+    pub fn for_bytes(self) -> Result<Self> {
+        ensure!(
+            !(matches!(self, Self::StandardOutput) && io::stdout().is_terminal()),
+            "the result is binary: redirect standard output, or give -o a file"
+        );
+        Ok(self)
+    }
+
     /// A regular file is replaced whole or not at all. It belongs to the user who called `sudo`.
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+        let fill = |raw: &mut dyn Write| {
+            let mut out = BufWriter::with_capacity(1 << 16, raw);
+            fill(&mut out)?;
+            Ok(out.flush()?)
+        };
         let (path, saved) = match self {
             Self::StandardOutput => (Path::new("standard output"), fill(&mut io::stdout())),
             Self::Special(path, special) => (path.as_path(), fill(&mut &*special)),
             Self::Regular(path) => (path.as_path(), replace(path, fill)),
         };
-        match saved {
-            Err(error)
-                if error
-                    .downcast_ref()
-                    .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
-            {
-                Ok(())
-            }
-            saved => saved.with_context(|| format!("cannot save to {}", path.display())),
+        match saved.as_ref().err().and_then(Error::downcast_ref).map(io::Error::kind) {
+            Some(io::ErrorKind::BrokenPipe) => Ok(()),
+            Some(_) => saved.with_context(|| format!("cannot save to {}", path.display())),
+            None => saved,
         }
     }
 }
@@ -170,6 +179,6 @@ fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Resu
         let _ = fchown(&temporary, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
     }
     temporary.as_file().sync_all()?;
-    temporary.persist(path)?;
+    temporary.persist(path).map_err(|failure| failure.error)?;
     Ok(())
 }

@@ -3,7 +3,11 @@
 pub mod annotation;
 mod branches;
 mod breakdowns;
+pub mod csv;
+pub mod diff;
 pub mod doctor;
+pub mod flamegraph;
+pub mod folded;
 pub mod html;
 pub mod json;
 pub mod list;

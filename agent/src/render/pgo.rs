@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::table::file_name;
 use crate::snapshot::{Flow, Outcomes, Place, Snapshot};
 
-#[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Format {
     /// For `create_gcov --profiler=text`
     Autofdo,

@@ -67,6 +67,10 @@ impl Builder {
         })
     }
 
+    pub fn has_cgroup(&self, path: &str) -> bool {
+        self.cgroups.contains_key(path)
+    }
+
     pub fn add_counts(&mut self, path: &str, counts: &[Count]) {
         let index = self.cgroup(path) as usize;
         for (sum, count) in self.snapshot.cgroups[index].counts.iter_mut().zip(counts) {

@@ -5,22 +5,31 @@ use std::io::{self, Read, Write};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use prost::Message;
 
-use super::Snapshot;
+use super::{Snapshot, limits};
 
 const MAGIC: &[u8; 8] = b"AGENTSNP";
 const VERSION: u32 = 1;
 /// The largest message, once unpacked.
 const LIMIT: u64 = 1 << 30;
 
-pub fn write(snapshot: &Snapshot, mut to: impl Write) -> Result<()> {
+pub fn write(snapshot: &Snapshot, to: impl Write) -> Result<()> {
     let message = snapshot.encode_to_vec();
     ensure!(message.len() as u64 <= LIMIT, "the snapshot is past the limit of {} MiB", LIMIT >> 20);
+    // A file that could not be read again would only seem to have saved it.
+    limits::check_message(&message)
+        .and_then(|()| snapshot.validate())
+        .and_then(|()| snapshot.check_work())
+        .context("the snapshot cannot be saved")?;
+    pack(&message, to)
+}
+
+fn pack(message: &[u8], mut to: impl Write) -> Result<()> {
     to.write_all(MAGIC)?;
     to.write_all(&VERSION.to_le_bytes())?;
     let mut frame = zstd::Encoder::new(to, zstd::DEFAULT_COMPRESSION_LEVEL)?;
     frame.include_checksum(true)?;
     frame.set_pledged_src_size(Some(message.len() as u64))?;
-    frame.write_all(&message)?;
+    frame.write_all(message)?;
     Ok(frame.finish()?.flush()?)
 }
 
@@ -54,8 +63,10 @@ pub fn read(mut from: impl Read) -> Result<Snapshot> {
         "it unpacks to more than the limit of {} MiB",
         LIMIT >> 20
     );
+    limits::check_message(&message).context("it is past a limit")?;
     let snapshot = Snapshot::decode(message.as_slice()).context("it is corrupt")?;
     snapshot.validate().context("it is corrupt")?;
+    snapshot.check_work().context("it is past a limit")?;
     Ok(snapshot)
 }
 
@@ -66,7 +77,7 @@ mod tests {
 
     fn bytes(snapshot: &Snapshot) -> Vec<u8> {
         let mut bytes = Vec::new();
-        write(snapshot, &mut bytes).unwrap();
+        pack(&snapshot.encode_to_vec(), &mut bytes).unwrap();
         bytes
     }
 

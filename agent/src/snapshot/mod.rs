@@ -4,6 +4,7 @@ mod branch;
 pub mod builder;
 mod count;
 pub mod file;
+mod limits;
 pub mod merge;
 mod model;
 pub mod perf_data;

@@ -1,6 +1,7 @@
 //! The JSON outputs, each one object on one line. docs/json.md is their contract.
 
 mod annotation;
+mod diff;
 mod report;
 
 use std::io::{self, Write};
@@ -8,6 +9,7 @@ use std::io::{self, Write};
 use serde::{Serialize, Serializer};
 
 pub use self::annotation::annotations;
+pub use self::diff::diff;
 pub use self::report::{interval, report};
 
 pub fn write_line(out: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {

@@ -35,21 +35,26 @@ struct Names {
     seen: Vec<usize>,
 }
 
+/// Each name, with how often it has come before.
+fn keys<'a>(names: impl Iterator<Item = &'a str>) -> impl Iterator<Item = (String, usize)> {
+    let mut repeats = HashMap::default();
+    names
+        .map(move |name| (name.into(), *repeats.entry(name).and_modify(|it| *it += 1).or_insert(0)))
+}
+
 impl Names {
     /// Appends to `all` what is new, and returns the index there of each item.
     fn add<T: Clone>(&mut self, all: &mut Vec<T>, items: &[T], name: fn(&T) -> &str) -> Vec<u32> {
-        let mut repeats = HashMap::default();
-        let index = |item| {
-            let repeat = *repeats.entry(name(item)).and_modify(|repeat| *repeat += 1).or_insert(0);
-            let index = *self.indices.entry((name(item).into(), repeat)).or_insert_with(|| {
-                all.push(T::clone(item));
+        let index = |(key, item): (_, &T)| {
+            let index = *self.indices.entry(key).or_insert_with(|| {
+                all.push(item.clone());
                 self.seen.push(0);
                 all.len() as u32 - 1
             });
             self.seen[index as usize] += 1;
             index
         };
-        items.iter().map(index).collect()
+        keys(items.iter().map(name)).zip(items).map(index).collect()
     }
 }
 
@@ -93,6 +98,12 @@ impl Heading {
         }
         snapshot.notes.iter().for_each(|note| self.note(&mut all.notes, note.clone()));
         (counters, self.events.add(&mut all.events, &snapshot.events, |name| name))
+    }
+
+    /// How many of the snapshot's counters have no match yet.
+    pub fn new_counters(&self, snapshot: &Snapshot) -> usize {
+        let keys = keys(snapshot.counters.iter().map(|counter| counter.name.as_str()));
+        keys.filter(|key| !self.counters.indices.contains_key(key)).count()
     }
 
     fn note(&mut self, notes: &mut Vec<String>, note: String) {

@@ -7,12 +7,13 @@ mod code;
 mod heading;
 mod totals;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use self::code::Copier;
 use self::heading::Heading;
 use self::totals::Totals;
 use super::builder::Builder;
+use super::limits::MOST_MEMORY;
 use super::{Count, Flow, Sample, Snapshot, Span, Stack, Tally};
 
 /// Its memory grows with what is distinct in the snapshots, and not with their number.
@@ -34,6 +35,7 @@ fn uncounted(counts: &[Count], duration_ns: u64) -> Count {
 impl Merger {
     /// A snapshot that is refused leaves the merger as it was.
     pub fn add(&mut self, snapshot: &Snapshot) -> Result<()> {
+        self.check_size(snapshot)?;
         self.totals = self.totals.with(snapshot)?;
         let (counters, events) = self.heading.add(&mut self.builder.snapshot, snapshot);
         let cgroups = self.add_cgroups(snapshot, &counters);
@@ -69,10 +71,25 @@ impl Merger {
         Ok(())
     }
 
+    /// Every cgroup gets a count for every counter, which can be far more than any input has.
+    fn check_size(&self, snapshot: &Snapshot) -> Result<()> {
+        let all = &self.builder.snapshot;
+        let cgroups = snapshot.cgroups.iter().filter(|it| !self.builder.has_cgroup(&it.path));
+        let cgroups = all.cgroups.len() + cgroups.count();
+        let counters = all.counters.len() + self.heading.new_counters(snapshot);
+        ensure!(
+            cgroups * counters * size_of::<Count>() <= MOST_MEMORY,
+            "{cgroups} cgroups with {counters} counters each need more than the limit of {} GiB",
+            MOST_MEMORY >> 30
+        );
+        Ok(())
+    }
+
     /// Returns the new index of each cgroup. `counters` has that of each counter.
     fn add_cgroups(&mut self, snapshot: &Snapshot, counters: &[u32]) -> Vec<u32> {
         let width = self.builder.snapshot.counters.len();
-        for (cgroup, uncounted) in self.builder.snapshot.cgroups.iter_mut().zip(&self.uncounted) {
+        let known = self.builder.snapshot.cgroups.iter_mut().zip(&self.uncounted);
+        for (cgroup, uncounted) in known.take_while(|(cgroup, _)| cgroup.counts.len() < width) {
             cgroup.counts.resize(width, *uncounted);
         }
         let (mut indices, mut counts) = (Vec::new(), Vec::new());
