@@ -178,6 +178,7 @@ pub fn resolve(
     kernel.into_iter().for_each(|kernel| kernel.describe(&mut builder, &chosen));
     let snapshot = builder.finish();
     snapshot.validate().context("it is damaged")?;
+    snapshot.check_work().context("it is past a limit")?;
     Ok(snapshot)
 }
 

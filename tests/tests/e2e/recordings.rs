@@ -8,6 +8,7 @@ use agent_tests::{Scratch, command, output, rig};
 crate::tests! {
     the_known_totals_are_read: [Recordings],
     edges_are_those_of_perf_script: [Recordings, Tools],
+    kernel_frames_are_those_of_perf_script: [Recordings, Tools],
     the_kernel_folds_them_as_the_import_does: [Root, Recordings],
 }
 
@@ -100,6 +101,21 @@ fn edges_are_those_of_perf_script() {
             sums[0].len()
         );
     }
+}
+
+/// There are no symbols, so the samples are compared by how many frames they have in the kernel.
+fn kernel_frames_are_those_of_perf_script() {
+    let nothing = Scratch::default();
+    let (file, mut depths) = (file("callchain-branch", &nothing), [[0; 128]; 2]);
+    for (stack, hits) in crate::imports::folded(&file) {
+        depths[0][stack.split(';').filter(|name| *name == "[kernel]").count()] += hits;
+    }
+    let script = output(&mut command(&format!("perf script -F ip -i {file}")));
+    for sample in script.split_terminator("\n\n") {
+        depths[1][sample.split_whitespace().take_while(|it| it.starts_with("ffff")).count()] += 1;
+    }
+    assert_eq!(depths[0], depths[1]);
+    assert!(depths[0][2..].iter().sum::<u64>() > 100);
 }
 
 fn the_kernel_folds_them_as_the_import_does() {

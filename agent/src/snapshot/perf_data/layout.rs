@@ -43,11 +43,15 @@ pub struct Sample<'a> {
 impl Sample<'_> {
     /// An address in each caller, innermost first. `None` if the event has no call chains.
     pub fn callers(&self) -> Option<Vec<u64>> {
-        let (mut callers, mut was_interrupted, mut is_first) = (Vec::new(), true, true);
+        let mut callers = Vec::new();
+        let (mut was_interrupted, mut is_first, mut in_user) = (true, true, false);
         for entry in self.chain?.as_chunks().0.iter().map(|entry| u64::from_le_bytes(*entry)) {
             match entry {
+                // Code without frame pointers can make the walk find any number.
+                _ if in_user && is_kernel(entry) => break,
                 // The entry after a marker is where that level stopped, and no return address.
-                abi::PERF_CONTEXT_KERNEL | abi::PERF_CONTEXT_USER => was_interrupted = true,
+                abi::PERF_CONTEXT_KERNEL => was_interrupted = true,
+                abi::PERF_CONTEXT_USER => (was_interrupted, in_user) = (true, true),
                 // What follows is a guest's, or stands for a chain in another record.
                 abi::PERF_CONTEXT_MAX.. => break,
                 _ => {
