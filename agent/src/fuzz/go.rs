@@ -48,7 +48,7 @@ fn program(minor_version: u32) -> Vec<u8> {
     put(NAMES, b"\0main.a\0main.b\0main.inlined");
     put(FILES, b"/main.go");
     // From the offsets 1, 4 and 9: the files, the lines and the inlined calls.
-    put(VALUES, &[0, 2, 32, 0, 20, 16, 2, 16, 0, 0, 16, 2, 16, 0]);
+    put(VALUES, &[0, 4, 32, 0, 20, 16, 2, 16, 0, 0, 16, 2, 16, 0]);
     put(FUNCTIONS, cast_slice(&[0_u32, 24, 32, 96, 64, 0]));
     for (entry, name, at) in [(0_u32, 1, 24), (32, 8, 96)] {
         let mut record = vec![entry, name, 0, 0, 1, 1, 4, 3, 0];

@@ -160,6 +160,10 @@ fn edited(message: &[u8], way: &[Index], change: &Change) -> Option<Vec<u8>> {
     Some([fields.concat(), new].concat())
 }
 
+fn is_accepted(snapshot: &Snapshot) -> bool {
+    snapshot.validate().and_then(|()| snapshot.check_work()).is_ok()
+}
+
 #[test]
 fn snapshots() {
     run(200, prop::collection::vec(edit(), 0..60), |edits| {
@@ -168,7 +172,7 @@ fn snapshots() {
         for (way, change) in edits {
             let message = edited(&snapshot.encode_to_vec(), &way, &change).unwrap_or_default();
             let read = Snapshot::decode(message.as_slice()).ok();
-            snapshot = read.filter(|read| read.validate().is_ok()).unwrap_or(snapshot);
+            snapshot = read.filter(is_accepted).unwrap_or(snapshot);
         }
         let is_new = snapshot != example();
         outputs::check(snapshot);
