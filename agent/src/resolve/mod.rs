@@ -15,6 +15,7 @@ mod lines;
 mod linkage;
 mod live;
 mod process;
+pub mod reader;
 pub mod recorded;
 pub mod records;
 mod root;
