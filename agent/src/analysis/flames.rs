@@ -34,7 +34,8 @@ pub type Ends = BTreeMap<String, BTreeMap<u32, Weight>>;
 /// The first event that has stacks.
 pub fn event(snapshot: &Snapshot) -> Result<&str> {
     let first = snapshot.stacks.iter().map(|stack| stack.event).min();
-    let first = first.context("it has no call stacks: record them with `agent trace -g`")?;
+    let first =
+        first.context("it has no call stacks: record with `agent trace -g` or `perf record -g`")?;
     Ok(&snapshot.events[first as usize])
 }
 

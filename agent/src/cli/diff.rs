@@ -46,7 +46,8 @@ pub struct Diff {
 
 impl Diff {
     fn read(&self, path: &Path) -> Result<Snapshot> {
-        let mut snapshot = self.reading.whole(path, &Detail::None)?;
+        let detail = if self.format == Format::Flamegraph { Detail::All } else { Detail::None };
+        let mut snapshot = self.reading.whole(path, &detail)?;
         let context = || format!("cannot compare {}", path.display());
         self.reading.narrow(&mut snapshot).with_context(context)?;
         ensure!(snapshot.duration_ns > 0, "{}: it has no duration, and so no rates", context());

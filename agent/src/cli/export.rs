@@ -91,8 +91,8 @@ impl Export {
         let destination = if self.format == Pprof { destination.for_bytes()? } else { destination };
         let snapshot = &match self.format {
             Csv => self.input.read_counters(),
-            Pprof | Html => self.input.read(&Detail::All, true),
-            _ => self.input.read(&Detail::None, true),
+            Pprof | Folded | Flamegraph | Html => self.input.read(&Detail::All, true),
+            Autofdo | Llvm | Bolt => self.input.read(&Detail::None, true),
         }?;
         let branches = |out: &mut dyn Write, format| {
             Ok(out.write_all(pgo::export(snapshot, self.object.as_deref(), format)?.as_bytes())?)

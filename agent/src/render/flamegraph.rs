@@ -48,17 +48,25 @@ fn frame(name: &str) -> String {
     folded::frame(&shorten(name, 400))
 }
 
+/// For each node, the innermost of its outer frames.
+fn outer_frames(tree: &Tree) -> Vec<u32> {
+    let mut outer = Vec::with_capacity(tree.nodes.len());
+    for (node, index) in tree.nodes.iter().zip(0..) {
+        let above = node.parent.filter(|_| node.depth > OUTER_FRAMES);
+        outer.push(above.map_or(index, |parent| outer[parent as usize]));
+    }
+    outer
+}
+
 /// The node that stands for `end` once the middle of a deep stack is left out.
-fn shallow(tree: &mut Tree, end: u32) -> u32 {
-    let depth = tree.nodes[end as usize].depth;
-    if depth <= OUTER_FRAMES + 1 + INNER_FRAMES {
+fn shallow(tree: &mut Tree, end: u32, outer: u32) -> u32 {
+    if tree.nodes[end as usize].depth <= OUTER_FRAMES + 1 + INNER_FRAMES {
         return end;
     }
     let inner = tree.path(end).take(INNER_FRAMES as usize);
     let inner: Vec<_> = inner.map(|node| tree.nodes[node as usize].name).collect();
-    let outer = tree.path(end).nth((depth - OUTER_FRAMES) as usize);
     let gap = tree.name(LEFT_OUT.into());
-    let gap = tree.child(outer, gap);
+    let gap = tree.child(Some(outer), gap);
     inner.into_iter().rev().fold(gap, |parent, name| tree.child(Some(parent), name))
 }
 
@@ -68,11 +76,11 @@ fn flames(
     cgroups: BTreeMap<String, Vec<(u32, Widths)>>,
     least: u64,
 ) -> Vec<Flame> {
-    let (mut flames, mut sums) = (Vec::new(), Vec::new());
+    let (mut flames, mut sums, outer) = (Vec::new(), Vec::new(), outer_frames(tree));
     for (cgroup, ends) in cgroups {
         let (mut widths, mut reached) = ([0; 2], Vec::new());
         for (end, own) in ends.into_iter().filter(|(_, own)| *own != [0; 2]) {
-            let end = shallow(tree, end);
+            let end = shallow(tree, end, outer[end as usize]);
             sums.resize(tree.nodes.len(), [0; 2]);
             for node in tree.path(end) {
                 reached.extend((sums[node as usize] == [0; 2]).then_some(node));

@@ -11,7 +11,7 @@ use prost::Message;
 use crate::analysis::calls::{Call, Calls};
 use crate::analysis::{functions, profile};
 use crate::names::printable;
-use crate::snapshot::{Cgroup, Place, Snapshot};
+use crate::snapshot::{Cgroup, Snapshot};
 
 /// Every sample has two values for every event.
 const MOST_EVENTS: usize = 64;
@@ -148,16 +148,19 @@ impl Tables<'_> {
         })
     }
 
-    /// As if the whole file were mapped at address 0, so that an address is an offset in the file.
+    /// As if the code were loaded at the file's own addresses. It grows to hold each location.
     fn mapping(&mut self, index: u32) -> u32 {
         if let Some(id) = self.mappings.get(&index) {
             return *id;
         }
         let object = &self.snapshot.objects[index as usize];
-        let ends = object.segments.iter().map(|it| it.offset.saturating_add(it.size));
+        let code = object.segments.iter().find(|it| it.executable).copied().unwrap_or_default();
         let mapping = Mapping {
             id: self.profile.mappings.len() as u32 + 1,
-            limit: ends.max().unwrap_or(0),
+            // pprof expects whole pages, as in a real mapping.
+            start: code.address & !0xfff,
+            limit: code.address.saturating_add(code.size),
+            file_offset: code.offset & !0xfff,
             path: self.string(&object.path),
             build_id: self.string(&hex::encode(&object.build_id)),
             // Or pprof would take names from whatever file is at that path where it runs.
@@ -181,11 +184,6 @@ impl Tables<'_> {
         Line { function: id, line: position.map_or(0, |position| position.line) }
     }
 
-    fn address(&self, place: Place) -> u64 {
-        let offset = self.snapshot.file_offset(place).map(|offset| offset.0);
-        offset.or(self.snapshot.address(place)).unwrap_or(0)
-    }
-
     fn location(&mut self, index: u32) -> u32 {
         let (index, site) = (index as usize, &self.snapshot.sites[index as usize]);
         if self.locations[index] == 0 {
@@ -193,7 +191,7 @@ impl Tables<'_> {
             let location = Location {
                 id: self.profile.locations.len() as u32 + 1,
                 mapping: self.mapping(site.place.object),
-                address: self.address(site.place),
+                address: self.snapshot.address(site.place).unwrap_or(site.place.offset),
                 lines: calls.into_iter().rev().map(|call| self.line(call)).collect(),
             };
             let mapping = &mut self.profile.mappings[location.mapping as usize - 1];

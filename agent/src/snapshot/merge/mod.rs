@@ -5,6 +5,8 @@
 
 mod code;
 mod heading;
+#[cfg(test)]
+mod tests;
 mod totals;
 
 use anyhow::{Result, ensure};
