@@ -80,7 +80,13 @@ pub fn read_token(path: &std::path::Path) -> Result<Arc<[u8]>> {
 }
 
 pub async fn bind_network(address: std::net::SocketAddr) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address).await.with_context(|| {
+    let mut bound = TcpListener::bind(address).await;
+    // On a host with IPv6 turned off, every address means every IPv4 address.
+    let lacks_ipv6 = |error: &io::Error| error.raw_os_error() == Some(libc::EAFNOSUPPORT);
+    if address.ip().is_unspecified() && bound.as_ref().is_err_and(lacks_ipv6) {
+        bound = TcpListener::bind((std::net::Ipv4Addr::UNSPECIFIED, address.port())).await;
+    }
+    let listener = bound.with_context(|| {
         format!("cannot listen on {address}; give --listen another address and port")
     })?;
     // Each connection inherits these.
