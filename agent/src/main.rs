@@ -7,6 +7,8 @@ mod cli;
 mod collect;
 mod doctor;
 mod event;
+#[cfg(test)]
+mod fuzz;
 mod names;
 mod recording;
 mod render;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use walkdir::WalkDir;
 
 use super::hierarchy::Hierarchy;
 
@@ -23,19 +24,16 @@ impl Temporary {
     pub fn new(hierarchy: &Hierarchy, parent: Option<&Path>) -> Result<Self> {
         let refuge = hierarchy.own_directory();
         let parent = parent.unwrap_or(&refuge);
+        remove_leftovers(parent);
         let make = || -> std::io::Result<_> {
-            // Keeps another agent from taking the new cgroup for a leftover before it is locked.
-            // Any user can hold this lock, so it is not waited for.
-            let turn = File::open(parent)?;
-            if turn.try_lock().is_ok() {
-                remove_leftovers(parent);
-            }
             let directory = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?.keep();
             let lock = File::open(&directory)?;
-            let _ = lock.try_lock();
-            Ok((directory, lock))
+            lock.try_lock()?;
+            fs::metadata(&directory).map(|_| (directory, lock))
         };
-        let (directory, _lock) = make().with_context(|| {
+        // Until it is locked, another agent can take it for a leftover.
+        let made = (0..5).fold(make(), |made, _| made.or_else(|_| make()));
+        let (directory, _lock) = made.with_context(|| {
             format!("cannot make a cgroup for the command in {}", parent.display())
         })?;
         Ok(Self { directory, refuge, _lock })
@@ -67,8 +65,14 @@ impl Temporary {
 fn remove_leftovers(parent: &Path) {
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
     for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
-        if File::open(entry.path()).is_ok_and(|directory| directory.try_lock().is_ok()) {
-            let _ = fs::remove_dir(entry.path());
+        // The lock is held until the cgroup has gone.
+        let lock = File::open(entry.path()).ok().filter(|lock| lock.try_lock().is_ok());
+        let procs = |cgroup: &Path| fs::read(cgroup.join("cgroup.procs")).unwrap_or_default();
+        let all = lock.iter().flat_map(|_| WalkDir::new(entry.path()).contents_first(true));
+        let cgroups: Vec<_> = all.flatten().filter(|found| found.file_type().is_dir()).collect();
+        // A command that has outlived its agent may still need its own empty cgroups.
+        if cgroups.iter().all(|cgroup| procs(cgroup.path()).is_empty()) {
+            cgroups.iter().for_each(|cgroup| _ = fs::remove_dir(cgroup.path()));
         }
     }
 }

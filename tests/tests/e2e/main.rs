@@ -15,6 +15,7 @@ mod host;
 mod html;
 mod imports;
 mod install;
+mod limits;
 mod list;
 mod names;
 mod peers;
@@ -143,6 +144,7 @@ fn main() {
         serve::TESTS,
         top::TESTS,
         faults::TESTS,
+        limits::TESTS,
         install::TESTS,
         host::TESTS,
     ];
