@@ -2,13 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::unix::fs::fchown;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anstream::{AutoStream, ColorChoice};
 use anyhow::{Context, Error, Result, ensure};
 use clap::{Args, ValueEnum};
-use tempfile::NamedTempFile;
+use rustix::fs::{AtFlags, CWD, linkat};
+use tempfile::{NamedTempFile, TempPath};
 
 use super::privilege;
 use crate::render;
@@ -105,14 +107,31 @@ pub enum Destination {
     Regular(PathBuf),
 }
 
-fn beside(path: &Path) -> io::Result<NamedTempFile> {
-    let directory =
-        path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let open = |path: &Path| {
-        std::os::unix::fs::OpenOptionsExt::mode(File::options().write(true).create_new(true), 0o600)
-            .open(path)
-    };
-    tempfile::Builder::new().prefix(".agent-").make_in(directory, open)
+fn directory_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn name_beside<T>(
+    path: &Path,
+    make: impl FnMut(&Path) -> io::Result<T>,
+) -> io::Result<NamedTempFile<T>> {
+    tempfile::Builder::new().prefix(".agent-").make_in(directory_of(path), make)
+}
+
+/// A new file. Where the file system allows, it has no name, so that a kill leaves no part of it.
+fn beside(path: &Path) -> io::Result<(File, Option<TempPath>)> {
+    let mut options = File::options();
+    options.write(true).mode(0o600);
+    match options.clone().custom_flags(libc::O_TMPFILE).open(directory_of(path)) {
+        Ok(file) if link_to(&file).exists() => Ok((file, None)),
+        _ => name_beside(path, |name| options.create_new(true).open(name))
+            .map(NamedTempFile::into_parts)
+            .map(|(file, name)| (file, Some(name))),
+    }
+}
+
+fn link_to(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 impl Destination {
@@ -172,13 +191,19 @@ impl Destination {
 }
 
 fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let temporary = beside(path)?;
-    fill(&mut temporary.as_file())?;
+    let (temporary, name) = beside(path)?;
+    fill(&mut &temporary)?;
     if let Some(user) = privilege::sudo_user() {
         // Some file systems have no owners to change, and the file is worth more.
         let _ = fchown(&temporary, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
     }
-    temporary.as_file().sync_all()?;
+    temporary.sync_all()?;
+    let link =
+        |name: &Path| Ok(linkat(CWD, link_to(&temporary), CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+    let temporary = match name {
+        Some(name) => name,
+        None => name_beside(path, link)?.into_temp_path(),
+    };
     temporary.persist(path).map_err(|failure| failure.error)?;
     Ok(())
 }

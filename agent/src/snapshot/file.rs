@@ -50,19 +50,24 @@ pub fn read(mut from: impl Read) -> Result<Snapshot> {
         "it has format version {version}, and this agent reads {VERSION}; upgrade the agent"
     );
 
+    let check_size = |size: u64| {
+        ensure!(size <= LIMIT, "it unpacks to more than the limit of {} MiB", LIMIT >> 20);
+        Ok(())
+    };
+    // The frame's header, of at most 18 bytes, need not tell the size.
+    let mut start = Vec::new();
+    from.by_ref().take(18).read_to_end(&mut start)?;
+    check_size(zstd::zstd_safe::get_frame_content_size(&start).ok().flatten().unwrap_or(0))?;
     let mut message = Vec::new();
-    zstd::Decoder::new(from)?.take(LIMIT + 1).read_to_end(&mut message).map_err(
+    zstd::Decoder::new(start.chain(from))?.take(LIMIT + 1).read_to_end(&mut message).map_err(
         |error| match error.kind() {
             io::ErrorKind::UnexpectedEof => anyhow!("it is truncated; {REMEDY}"),
+            io::ErrorKind::OutOfMemory => error.into(),
             _ if error.raw_os_error().is_some() => error.into(),
             _ => anyhow!("it is corrupt ({error}); {REMEDY}"),
         },
     )?;
-    ensure!(
-        message.len() as u64 <= LIMIT,
-        "it unpacks to more than the limit of {} MiB",
-        LIMIT >> 20
-    );
+    check_size(message.len() as u64)?;
     limits::check_message(&message).context("it is past a limit")?;
     let snapshot = Snapshot::decode(message.as_slice()).context("it is corrupt")?;
     snapshot.validate().context("it is corrupt")?;
