@@ -37,6 +37,12 @@ enum Task {
         /// Run only the benchmarks that have this in their name
         filter: Option<String>,
     },
+    /// Run `agent serve` under churn, and check that it stays flat and right
+    Soak {
+        /// How long, as in 90s or 30m
+        #[arg(default_value = "30m")]
+        duration: String,
+    },
     /// Remake the committed BPF objects
     BuildEbpf,
 }
@@ -60,6 +66,10 @@ fn main() -> Result<()> {
             let variables = tools::for_host(&sh)?;
             let bench = build::programs(&sh, Architecture::HOST)?.directory.join("bench");
             Ok(tools::as_root(&sh, &variables, bench).args(filter).run()?)
+        }
+        Task::Soak { duration } => {
+            let soak = build::programs(&sh, Architecture::HOST)?.directory.join("soak");
+            Ok(tools::as_root(&sh, &[], soak).arg(duration).run()?)
         }
         Task::BuildEbpf => bpf::build(&sh),
     }

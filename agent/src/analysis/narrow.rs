@@ -13,19 +13,29 @@ use crate::snapshot::{BranchKind, Cgroup, Flow, Snapshot};
 const MOUNT_POINTS: [&str; 4] =
     ["", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/perf_event", "/sys/fs/cgroup"];
 
-/// Keeps one cgroup and its descendants.
-pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
+fn tidy(given: &str) -> String {
     let names: Vec<_> = given.trim().split('/').filter(|name| !name.is_empty()).collect();
-    let path = format!("/{}", names.join("/"));
+    format!("/{}", names.join("/"))
+}
+
+/// The path that `given` means, if the snapshot has that cgroup or one below it.
+pub fn find_cgroup(snapshot: &Snapshot, given: &str) -> Option<String> {
+    let path = tidy(given);
     let readings = MOUNT_POINTS.iter().filter_map(|mount| path.strip_prefix(mount));
-    let top = readings
+    readings
         .map(|path| if path.is_empty() { "/" } else { path })
         .find(|top| snapshot.cgroups.iter().any(|cgroup| is_within(&cgroup.path, top)))
-        .with_context(|| {
-            let hint = names::suggestion(&path, snapshot.cgroups.iter().map(|cgroup| &cgroup.path));
-            format!("the snapshot has no cgroup {path}{hint}")
-        })?;
-    keep_cgroups(snapshot, |cgroup| is_within(&cgroup.path, top));
+        .map(String::from)
+}
+
+/// Keeps one cgroup and its descendants.
+pub fn to_cgroup(snapshot: &mut Snapshot, given: &str) -> Result<()> {
+    let top = find_cgroup(snapshot, given).with_context(|| {
+        let path = tidy(given);
+        let hint = names::suggestion(&path, snapshot.cgroups.iter().map(|cgroup| &cgroup.path));
+        format!("the snapshot has no cgroup {path}{hint}")
+    })?;
+    keep_cgroups(snapshot, |cgroup| is_within(&cgroup.path, &top));
     Ok(())
 }
 

@@ -44,6 +44,15 @@ impl SharedWords {
     }
 }
 
+/// Gives freed memory back to the kernel. glibc does that by itself only at the top of a heap.
+pub fn trim() {
+    // SAFETY: it has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Maps a page of `file` as code for a moment, so that the kernel writes a mapping record for it.
 ///
 /// The page is never touched. Returns its address.
