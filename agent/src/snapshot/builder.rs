@@ -166,6 +166,21 @@ impl Builder {
         } += count;
     }
 
+    /// Changes the place of every sample, site and branch. No site may be added afterwards.
+    pub fn move_places(&mut self, to: impl Fn(Place) -> Place) {
+        (self.samples, self.periods) = Default::default();
+        for sample in std::mem::take(&mut self.snapshot.samples) {
+            self.add_sample(to(sample.place()), sample);
+        }
+        self.snapshot.sites.iter_mut().for_each(|site| site.place = to(site.place));
+        for sums in [&mut self.edges, &mut self.runs] {
+            for (span, outcomes) in std::mem::take(sums) {
+                let span = Span { from: to(span.from), to: to(span.to), ..span };
+                *sums.entry(span).or_default() += outcomes;
+            }
+        }
+    }
+
     pub fn finish(mut self) -> Snapshot {
         self.snapshot.tallies =
             self.tallies.into_iter().map(|(tally, count)| Tally { count, ..tally }).collect();
