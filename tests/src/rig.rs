@@ -18,6 +18,8 @@ pub enum Feature {
     /// The compilers, runtimes and peers that `cargo xtask test` installs, and the debug symbols of
     /// the C library.
     Tools,
+    /// An x86-64 kernel, which runs 32-bit programs too.
+    X86,
     TwoCpus,
     ManyCpus,
     NoPmu,
@@ -96,12 +98,14 @@ impl Feature {
                 "python3",
                 "python3.12",
                 "xz",
+                "dwz",
             ]
             .iter()
             .all(|tool| {
                 std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
                     .any(|path| path.join(tool).exists())
             }),
+            Self::X86 => cfg!(target_arch = "x86_64"),
             Self::TwoCpus => cpus() >= 2,
             Self::ManyCpus => cpus() > 64,
             Self::NoPmu => !Self::Pmu.is_present(),

@@ -28,6 +28,7 @@ const HOST_PACKAGES: &[&str] = &[
     "prometheus",
     "python3",
     "xz-utils",
+    "dwz",
 ];
 
 /// The cache entry `name`, which `make` fills the first time. An interrupted `make` is run again.

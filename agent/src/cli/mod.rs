@@ -45,6 +45,9 @@ pub enum Command {
     Doctor(doctor::Doctor),
     #[command(hide = true)]
     Manual(manual::Manual),
+    /// The process through which the agent reads files whose file system may hang
+    #[command(hide = true)]
+    ReadFiles,
 }
 
 impl Command {
@@ -61,6 +64,7 @@ impl Command {
             Self::Snapshot(snapshot) => snapshot.run(),
             Self::Top(top) => top.run(),
             Self::Manual(manual) => manual.run(),
+            Self::ReadFiles => crate::resolve::reader::serve(),
             Self::Doctor(doctor) => doctor.run(),
         }?;
         Ok(ExitCode::SUCCESS)
