@@ -11,6 +11,7 @@ pub mod flames;
 pub mod functions;
 pub mod narrow;
 pub mod profile;
+pub mod subtrees;
 
 /// Perf's rule: a share of nothing is 0.
 pub fn percent(part: u64, whole: u64) -> f64 {

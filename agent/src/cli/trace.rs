@@ -65,7 +65,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 }
 
 /// perf reads a bare number as milliseconds here, and other tools as seconds.
-fn parse_interval(text: &str) -> Result<Duration> {
+pub fn parse_interval(text: &str) -> Result<Duration> {
     match text.trim() {
         number if number.parse::<f64>().is_ok() => bail!("give a unit: {number}ms or {number}s"),
         text => parse_duration(text),

@@ -3,6 +3,7 @@
 pub mod annotation;
 mod branches;
 mod breakdowns;
+pub mod cgroups;
 pub mod csv;
 pub mod diff;
 pub mod doctor;

@@ -40,8 +40,8 @@ pub fn write_interval(
     writeln!(out)
 }
 
-/// The title of each figure of a cgroup, and its text for `counts`.
-fn figures(snapshot: &Snapshot, counts: &[Count]) -> Vec<(String, String)> {
+/// The title of each figure of a cgroup, its text for `counts`, and the number to sort it by.
+pub fn figures(snapshot: &Snapshot, counts: &[Count]) -> Vec<(String, String, Option<f64>)> {
     let mut figures = Vec::new();
     for (index, (counter, measured)) in snapshot.counters.iter().zip(counts).enumerate() {
         let value = measured.estimate().map(if counter.is_clock { table::time } else { count });
@@ -52,12 +52,10 @@ fn figures(snapshot: &Snapshot, counts: &[Count]) -> Vec<(String, String)> {
             }
             Some(value) => value,
         };
-        figures.push((counter.name.clone(), text));
+        figures.push((counter.name.clone(), text, measured.estimate().map(|value| value as f64)));
         if counter.is_clock && !snapshot.counters[..index].iter().any(|earlier| earlier.is_clock) {
-            let cpus = measured
-                .estimate()
-                .map(|busy| format!("{:.2}", percent(busy, snapshot.duration_ns) / 100.0));
-            figures.push(("CPUs".into(), cpus.unwrap_or("-".into())));
+            let cpus = measured.estimate().map(|busy| percent(busy, snapshot.duration_ns) / 100.0);
+            figures.push(("CPUs".into(), cpus.map_or("-".into(), |it| format!("{it:.2}")), cpus));
         }
     }
     figures.extend(snapshot.ratios.iter().map(|ratio| {
@@ -65,7 +63,8 @@ fn figures(snapshot: &Snapshot, counts: &[Count]) -> Vec<(String, String)> {
         let show = |value: f64| {
             if is_rate { format!("{:.2}%", 100.0 * value) } else { format!("{value:.2}") }
         };
-        (ratio.name.clone(), counters::quotient(ratio, counts).map_or("-".into(), show))
+        let value = counters::quotient(ratio, counts);
+        (ratio.name.clone(), value.map_or("-".into(), show), value)
     }));
     figures
 }
@@ -74,11 +73,14 @@ pub fn pods_by_path(snapshot: &Snapshot) -> HashMap<&str, &Pod> {
     snapshot.cgroups.iter().filter_map(|it| Some((it.path.as_str(), it.pod.as_ref()?))).collect()
 }
 
+pub fn pod_title(Pod { namespace, name, container }: &Pod) -> String {
+    format!("{namespace}/{name}/{container}").trim_end_matches('/').into()
+}
+
 /// A pod's path is mostly ids, so its names come first. The last step tells its cgroups apart.
 pub fn cgroup_title(path: &str, pod: Option<&Pod>, width: usize) -> String {
-    let Some(Pod { namespace, name, container }) = pod else { return shorten(path, width) };
-    let names = format!("{namespace}/{name}/{container}");
-    format!("{} ({})", shorten(names.trim_end_matches('/'), 100), shorten(file_name(path), 20))
+    let Some(names) = pod.map(pod_title) else { return shorten(path, width) };
+    format!("{} ({})", shorten(&names, 100), shorten(file_name(path), 20))
 }
 
 /// The busiest cgroups in the order of the tree. A parent's own tasks get a line of their own.
@@ -110,12 +112,12 @@ fn write_counters(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::R
         let titles = figures(snapshot, &vec![Count::default(); snapshot.counters.len()]);
         let titles: Vec<_> = ["<cgroup".into()]
             .into_iter()
-            .chain(titles.into_iter().map(|(title, _)| title))
+            .chain(titles.into_iter().map(|(title, ..)| title))
             .collect();
         let line = |(path, counts): (String, &[Count])| {
             [path]
                 .into_iter()
-                .chain(figures(snapshot, counts).into_iter().map(|(_, text)| text))
+                .chain(figures(snapshot, counts).into_iter().map(|(_, text, _)| text))
                 .collect()
         };
         table::write(out, &titles, lines.into_iter().map(line))?;
@@ -124,9 +126,9 @@ fn write_counters(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::R
         let long = lines.into_iter().flat_map(|(path, counts)| {
             let mut figures = figures(snapshot, counts);
             let all = figures.len();
-            figures.retain(|(_, text)| text != "0");
+            figures.retain(|(_, text, _)| text != "0");
             zeros |= figures.len() < all;
-            figures.into_iter().map(move |(title, text)| vec![path.clone(), title, text])
+            figures.into_iter().map(move |(title, text, _)| vec![path.clone(), title, text])
         });
         table::write(out, &["<cgroup", "<event", "count"].map(String::from), long)?;
         if zeros {
@@ -188,7 +190,8 @@ fn write_hot_spots(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     Ok(())
 }
 
-fn write_caveats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
+/// What was not measured, what was lost, and the notes: a title and its lines for each that has any.
+pub fn caveats(snapshot: &Snapshot) -> Vec<(&'static str, Vec<String>)> {
     let mut by_reason: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for missing in counters::not_measured(snapshot) {
         by_reason.entry(missing.reason).or_default().push(missing.event);
@@ -202,7 +205,11 @@ fn write_caveats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         ("Lost", lost.collect()),
         ("Notes", snapshot.notes.clone()),
     ];
-    for (title, lines) in sections.into_iter().filter(|(_, lines)| !lines.is_empty()) {
+    sections.into_iter().filter(|(_, lines)| !lines.is_empty()).collect()
+}
+
+fn write_caveats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
+    for (title, lines) in caveats(snapshot) {
         writeln!(out, "\n{HEADING}{title}{HEADING:#}")?;
         lines.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
     }

@@ -1,0 +1,1 @@
+//! The parts of a snapshot that belong to each cgroup and its descendants.

@@ -1,0 +1,1 @@
+//! The table of cgroups that the interactive views show.
