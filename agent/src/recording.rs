@@ -259,6 +259,7 @@ fn resolve(
                 }
             }
             Work::Cut { end, is_last, detail } => {
+                detail.into_iter().for_each(|detail| resolver.detail = detail);
                 let samples = resolver.cut(Builder::new(shared.heading.clone()));
                 shared.pods.refresh();
                 let counters = shared.backlog.take_cut(end).unwrap_or_else(|| Snapshot {

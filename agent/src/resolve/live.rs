@@ -30,7 +30,7 @@ enum Item {
 
 pub struct Resolver<R> {
     pub builder: Builder,
-    detail: Detail,
+    pub detail: Detail,
     /// For each event, the kind of every branch if it records only one.
     implied_kinds: Vec<Option<BranchKind>>,
     host: Host<R>,
