@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod cgroup;
+pub mod crafted;
 pub mod perf_event;
 pub mod real;
 pub mod rig;
