@@ -302,7 +302,10 @@ fn general_term(event: &mut Event, term: &str, value: Option<&str>) -> Result<bo
     let positive =
         |value| Some(number(value)?).filter(|rate| *rate > 0).context("a rate must be above 0");
     match (term, value) {
-        ("name", Some(name)) => event.name = name.trim_matches('\'').into(),
+        ("name", Some(name)) => {
+            event.name = name.trim_matches('\'').into();
+            ensure!(!event.name.is_empty(), "its name is empty");
+        }
         ("period", Some(period)) => event.rate = Some(Rate::Period(positive(period)?)),
         ("freq", Some(frequency)) => event.rate = Some(Rate::Frequency(positive(frequency)?)),
         _ => return Ok(false),

@@ -1,7 +1,7 @@
 //! Random input for the parsers that the project wrote, and for what takes their results.
 //!
 //! Each test runs one round with a fixed seed. `cargo fuzz-parsers` goes on with new seeds for
-//! `AGENT_FUZZ_SECONDS`, and has overflow checks on.
+//! `AGENT_FUZZ_SECONDS`, and has overflow checks on. A finding becomes a test beside its parser.
 
 mod counts;
 mod events;

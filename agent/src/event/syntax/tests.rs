@@ -105,6 +105,7 @@ fn each_mistake_is_named() {
         ("uncore_imc/config=1/", "whole socket"),
         ("iTLB-stores", "unknown event"),
         ("cycles/period=0/", "above 0"),
+        ("{cpu_core/event=100,name=/kpp}:", "name is empty"),
     ] {
         let error = format!("{:#}", parse(text).unwrap_err());
         assert!(error.contains(phrase), "{text}: {error}");
