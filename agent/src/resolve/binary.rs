@@ -15,7 +15,7 @@ use super::lines::LineTable;
 use super::linkage::{self, Linkage, Slot};
 use super::root::Root;
 use super::symbols::{Symbol, Symbols};
-use super::{debug, lines};
+use super::{debug, lines, mini};
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Architecture, FileOffset, Object};
@@ -75,7 +75,8 @@ impl Binary {
         let fuller = fuller
             .map(|debug| Symbols::new(Parts::new(debug)))
             .filter(|symbols| !symbols.is_stripped());
-        let symbols = fuller.unwrap_or_else(|| Symbols::new(parts));
+        let packed = fuller.is_none().then(|| mini::unpack(&elf)).flatten();
+        let symbols = fuller.unwrap_or_else(|| Symbols::new(parts).with_packed(packed));
         let why_unnamed = match symbols.is_stripped() {
             true => "it is stripped, and its debug symbols are not installed",
             false => "no symbol covers the address",
@@ -146,9 +147,7 @@ impl Code for Binary {
 
     fn object(&self, _address: u64) -> (Object, u64) {
         let object = match self.parsed() {
-            _ if !self.contents.is_unchanged() => {
-                self.bare_object("the file was overwritten before it was read")
-            }
+            _ if let Some(why) = self.contents.why_unreadable() => self.bare_object(why),
             Some(parsed) => parsed.object.clone(),
             None => {
                 self.bare_object("it is not an ELF file, or it has a table of more than 512 MiB")

@@ -3,74 +3,81 @@
 //! They are read, never mapped, so a file that shrinks raises no signal.
 
 use std::cell::Cell;
-use std::fs::{File, Metadata};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::rc::Rc;
 
 use object::{ObjectSegment, ReadCache, ReadCacheOps, ReadRef};
 
+use super::handle::Handle;
+use super::reader::{Status, WHY_SILENT};
 use crate::snapshot::Segment;
 
 /// The largest table or section that is read.
 pub const LARGEST_PART: u64 = 512 << 20;
 
-pub fn modified(metadata: &Metadata) -> i128 {
-    i128::from(metadata.mtime()) * 1_000_000_000 + i128::from(metadata.mtime_nsec())
-}
-
-pub fn status_changed(metadata: &Metadata) -> i128 {
-    i128::from(metadata.ctime()) * 1_000_000_000 + i128::from(metadata.ctime_nsec())
-}
-
 /// A file as it was when it was opened. Once it has been written to, every read fails.
 pub struct Contents {
-    pub file: File,
-    pub metadata: Metadata,
+    pub file: Handle,
+    pub metadata: Status,
     /// A checksum of the headers and the build id, and the change time at which it last held.
     start: (u32, Cell<i128>),
+    has_changed: Cell<bool>,
 }
 
-fn checksum_of_start(file: &File) -> u32 {
+fn checksum_of_start(file: &Handle) -> Option<(u32, Status)> {
     let mut start = [0; 4096];
-    let _ = file.read_at(&mut start, 0);
-    crc32fast::hash(&start)
+    let (_, status) = file.read(0, &mut start)?;
+    Some((crc32fast::hash(&start), status))
 }
 
 impl Contents {
-    pub fn new(file: File) -> Option<Rc<Self>> {
-        let metadata = file.metadata().ok()?;
-        let start = (checksum_of_start(&file), Cell::new(status_changed(&metadata)));
-        Some(Rc::new(Self { file, metadata, start }))
+    pub fn new(file: impl Into<Handle>) -> Option<Rc<Self>> {
+        let file = file.into();
+        let (checksum, metadata) = checksum_of_start(&file)?;
+        let start = (checksum, Cell::new(metadata.changed));
+        Some(Rc::new(Self { file, metadata, start, has_changed: false.into() }))
     }
 
-    pub fn is_unchanged(&self) -> bool {
-        let Ok(now) = self.file.metadata() else { return false };
+    fn is_same(&self, now: Status) -> bool {
         let (checksum, checked) = &self.start;
         // A rename or an unlink moves the change time too, and `cp -p` moves nothing else.
-        let same = (now.len(), modified(&now)) == (self.metadata.len(), modified(&self.metadata))
-            && (status_changed(&now) == checked.get()
-                || checksum_of_start(&self.file) == *checksum);
+        let same = (now.length, now.modified) == (self.metadata.length, self.metadata.modified)
+            && (now.changed == checked.get()
+                || checksum_of_start(&self.file).is_some_and(|(now, _)| now == *checksum));
         if same {
-            checked.set(status_changed(&now));
+            checked.set(now.changed);
         }
+        self.has_changed.set(!same);
         same
     }
 
+    pub fn is_unchanged(&self) -> bool {
+        self.file.status().is_some_and(|now| self.is_same(now))
+    }
+
+    /// Why reads have been failing. The file itself is not asked.
+    pub fn why_unreadable(&self) -> Option<&'static str> {
+        let changed =
+            self.has_changed.get().then_some("the file was overwritten before it was read");
+        self.file.refused().map(|_| WHY_SILENT).or(changed)
+    }
+
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Option<()> {
-        (self.file.read_exact_at(buffer, offset).is_ok() && self.is_unchanged()).then_some(())
+        let (length, now) = self.file.read(offset, buffer)?;
+        (self.is_same(now) && length == buffer.len()).then_some(())
     }
 
     /// Cheap, and almost surely different for two different files.
     pub fn fingerprint(&self) -> u32 {
         let mut hash = crc32fast::Hasher::new_with_initial(self.start.0);
-        hash.update(&self.metadata.len().to_le_bytes());
-        hash.update(&modified(&self.metadata).to_le_bytes());
+        hash.update(&self.metadata.length.to_le_bytes());
+        hash.update(&self.metadata.modified.to_le_bytes());
         hash.finalize()
     }
 
     pub fn checksum(&self) -> Option<u32> {
-        let length = Some(self.metadata.len()).filter(|length| *length <= 4 * LARGEST_PART)?;
+        let length = Some(self.metadata.length)
+            .filter(|length| *length <= 4 * LARGEST_PART && self.metadata.can_hold(*length))?;
         let (mut hash, mut buffer) = (crc32fast::Hasher::new(), vec![0; 1 << 16]);
         for offset in (0..length).step_by(buffer.len()) {
             let part = &mut buffer[..(length - offset).min(1 << 16) as usize];
@@ -98,7 +105,7 @@ struct Cursor(Rc<Contents>, u64);
 
 impl ReadCacheOps for Cursor {
     fn len(&mut self) -> Result<u64, ()> {
-        Ok(self.0.metadata.len())
+        Ok(self.0.metadata.length)
     }
 
     fn seek(&mut self, position: u64) -> Result<u64, ()> {
@@ -118,13 +125,13 @@ impl ReadCacheOps for Cursor {
 }
 
 /// Keeps the parts that the ELF parser has asked for, until it is dropped.
-pub struct Parts(ReadCache<Cursor>);
+pub struct Parts(ReadCache<Cursor>, Status);
 
 pub type Elf<'a> = object::File<'a, &'a Parts>;
 
 impl Parts {
     pub fn new(contents: &Rc<Contents>) -> Self {
-        Self(ReadCache::new(Cursor(contents.clone(), 0)))
+        Self(ReadCache::new(Cursor(contents.clone(), 0)), contents.metadata)
     }
 
     pub fn elf(&self) -> Option<Elf<'_>> {
@@ -138,7 +145,11 @@ impl<'a> ReadRef<'a> for &'a Parts {
     }
 
     fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
-        if size > LARGEST_PART { Err(()) } else { (&self.0).read_bytes_at(offset, size) }
+        if size > LARGEST_PART || !self.1.can_hold(size) {
+            Err(())
+        } else {
+            (&self.0).read_bytes_at(offset, size)
+        }
     }
 
     /// The cache's own version gives up at 4 KiB, which C++ and Rust names pass.

@@ -37,7 +37,7 @@ fn in_store(id: &[u8], root: &Root) -> Option<Rc<Contents>> {
     let open = |root: &Root| {
         Contents::new(root.open(&path)?).filter(|contents| has_build_id(contents, id))
     };
-    open(root).or_else(|| open(&Root::new(Path::new("/"))?))
+    open(root).or_else(|| open(&root.host()?))
 }
 
 /// The debug file of the object at `path`, by build id or by `.gnu_debuglink`.

@@ -1,12 +1,11 @@
 //! The processes of the host, kept up to date from the kernel's records.
 
-use std::fs::File;
-
 use super::files::{Binding, Processes};
+use super::handle::Handle;
 use super::process;
 use super::records::{Change, FileId, RecordSource};
 use super::spaces::Spaces;
-use crate::sys::{clock, memory};
+use crate::sys::clock;
 
 pub struct Host<R> {
     pub records: R,
@@ -33,9 +32,9 @@ impl<R: RecordSource> Processes for Host<R> {
         self.spaces.parent(pid)
     }
 
-    fn identify(&mut self, file: &File) -> Option<FileId> {
+    fn identify(&mut self, file: &Handle) -> Option<FileId> {
         let before = clock::now();
-        let own = (std::process::id(), memory::provoke_mapping_record(file).ok()?);
+        let own = file.provoke_mapping_record()?;
         let mut id = None;
         for record in self.records.take() {
             match &record.change {

@@ -2,17 +2,15 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::Metadata;
-use std::io::Read;
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use addr2line::gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 use object::{Object, ObjectSection};
 
-use super::contents::{Elf, LARGEST_PART, modified};
+use super::contents::{Elf, LARGEST_PART};
 use super::demangle::demangle;
+use super::reader::Status;
 use super::root::Root;
 use crate::names;
 use crate::snapshot::builder::Builder;
@@ -144,7 +142,7 @@ impl Reader<'_> {
 }
 
 /// Reads the wanted lines from inside `root`. `program` is the file that was built from them.
-pub fn add_text(builder: &mut Builder, wanted: Wanted, root: &Root, program: &Metadata) {
+pub fn add_text(builder: &mut Builder, wanted: Wanted, root: &Root, program: &Status) {
     for (source, numbers) in wanted {
         let source = &mut builder.snapshot.sources[source as usize];
         let Some(text) = read_source(Path::new(&source.path), root, program) else { continue };
@@ -158,15 +156,16 @@ pub fn add_text(builder: &mut Builder, wanted: Wanted, root: &Root, program: &Me
     }
 }
 
-fn read_source(path: &Path, root: &Root, program: &Metadata) -> Option<Vec<u8>> {
+fn read_source(path: &Path, root: &Root, program: &Status) -> Option<Vec<u8>> {
     let file = root.open(path)?;
-    let source = file.metadata().ok()?;
+    let source = file.status()?;
     // Whoever built the program chose the path, and must not get a file that they could not read.
-    let readable = source.mode() & 0o004 != 0 || source.uid() == program.uid();
+    let readable = source.mode & 0o004 != 0 || source.owner == program.owner;
     // After an edit the line numbers point at other text.
-    let current = modified(&source) <= modified(program);
-    let mut text = Vec::new();
-    (readable && current && source.len() <= LARGEST_SOURCE).then_some(())?;
-    file.take(LARGEST_SOURCE).read_to_end(&mut text).ok()?;
-    Some(text)
+    let current = source.modified <= program.modified;
+    let fits = source.length <= LARGEST_SOURCE && source.can_hold(source.length);
+    (readable && current && fits).then_some(())?;
+    let mut text = vec![0; source.length as usize];
+    let (length, _) = file.read(0, &mut text)?;
+    (length == text.len()).then_some(text)
 }

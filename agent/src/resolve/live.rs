@@ -12,7 +12,9 @@ use agent_common::samples::{SampleKey, SampleSum, is_kernel};
 use super::code::{End, Sampled};
 use super::files::{self, Files};
 use super::host::Host;
+use super::jit::Jit;
 use super::kernel::Kernel;
+use super::reader::Reader;
 use super::records::RecordSource;
 use super::spaces::Spaces;
 use super::targets::{self, Target};
@@ -35,6 +37,7 @@ pub struct Resolver<R> {
     implied_kinds: Vec<Option<BranchKind>>,
     host: Host<R>,
     files: Files,
+    jit: Jit,
     kernel: Option<Sampled<Kernel>>,
     /// Reading the kernel's symbols takes long enough for a process to come and go, so a thread
     /// does it while the samples wait.
@@ -49,13 +52,15 @@ impl<R: RecordSource> Resolver<R> {
         detail: Detail,
         implied_kinds: Vec<Option<BranchKind>>,
     ) -> Self {
-        let (host, files) = (Host { records, spaces: Spaces::default() }, Files::default());
+        let host = Host { records, spaces: Spaces::default() };
+        let files = Files::new(Reader::with_process(!builder.snapshot.events.is_empty()));
         Self {
             builder,
             detail,
             implied_kinds,
             host,
             files,
+            jit: Jit::default(),
             kernel: None,
             loading_kernel: None,
             in_kernel: Vec::new(),
@@ -83,6 +88,7 @@ impl<R: RecordSource> Resolver<R> {
             self.make_room();
             self.files.get(pid, mapping, &mut self.host);
         }
+        self.jit.meet(pid, &self.host.spaces, &mut self.files);
     }
 
     /// Adds an interval. No later one has anything from before `end`.
@@ -135,6 +141,7 @@ impl<R: RecordSource> Resolver<R> {
         }
         self.add_kernel_samples(false);
         self.host.spaces.advance(end);
+        self.jit.release(&mut self.builder, &self.host.spaces, end);
         self.host.spaces.forget_exited(end, clock::now(), process::is_alive);
         self.release();
         targets::find(&self.builder.snapshot, &by_thread)
@@ -223,10 +230,10 @@ impl<R: RecordSource> Resolver<R> {
         };
         if !files::has_file(&mapping.region) {
             let offset = address - mapping.region.addresses.start;
-            return End::unnamed(
+            return self.jit.end(
                 &mut self.builder,
-                "[anonymous]",
-                "the code has no file, as with a JIT compiler",
+                &self.host.spaces,
+                (pid, address, first),
                 offset,
             );
         }
@@ -263,6 +270,7 @@ impl<R: RecordSource> Resolver<R> {
     pub fn cut(&mut self, next: Builder) -> Builder {
         self.add_kernel_samples(true);
         let mut done = std::mem::replace(&mut self.builder, next);
+        self.jit.finish(&mut done);
         let chosen = self.detail.choose(&done, 0..done.snapshot.functions.len() as u32);
         if let Some(kernel) = &mut self.kernel {
             kernel.describe(&mut done, &chosen);
@@ -272,6 +280,7 @@ impl<R: RecordSource> Resolver<R> {
             binary.describe(&mut done, &chosen);
             binary.forget();
         }
+        done.snapshot.notes.extend(self.files.reader.take_note());
         done
     }
 }

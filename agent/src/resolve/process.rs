@@ -4,10 +4,41 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rustix::process::{Pid, test_kill_process};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::records::{FileId, Region};
+use crate::sys::clock;
+
+/// Who a process is where it runs.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    /// In its own pid namespace.
+    pub inner_pid: u32,
+    /// The owner of the files that it makes.
+    pub user: u32,
+}
+
+/// procfs would refuse the file for a name that is not UTF-8.
+pub fn identity(pid: u32) -> Option<Identity> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let last = |key| {
+        let values = status.lines().find_map(|line| line.strip_prefix(key))?;
+        values.split_whitespace().last()?.parse().ok()
+    };
+    Some(Identity { inner_pid: last("NStgid:").unwrap_or(pid), user: last("Uid:")? })
+}
+
+/// The time of its fork, rounded down to a tick.
+pub fn started(pid: u32) -> Option<u64> {
+    let ticks = procfs::process::Process::new(pid as i32).ok()?.stat().ok()?.starttime;
+    let since_boot = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?.as_nanos() as u64;
+    let age = since_boot.saturating_sub(ticks * (1_000_000_000 / procfs::ticks_per_second()));
+    Some(clock::now().saturating_sub(age))
+}
 
 pub fn is_alive(pid: u32) -> bool {
     Pid::from_raw(pid as i32)

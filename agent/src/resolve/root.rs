@@ -1,68 +1,58 @@
 //! Opens files on behalf of a process, without trusting what is at their paths.
 
-use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::rc::Rc;
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::fs::{self, Mode, OFlags};
 
-const SYSFS_MAGIC: u64 = 0x6265_6572;
+use super::handle::{self, Handle};
+use super::reader::{Account, Reader, Request};
 
 /// The root directory of a process.
 pub struct Root {
     directory: OwnedFd,
     /// The mount and the inode.
     pub id: (u64, u64),
+    reader: Rc<Reader>,
+}
+
+fn place(path: &Path) -> Option<OwnedFd> {
+    fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()
 }
 
 impl Root {
+    /// For a directory of the user's own choice, which is waited for as long as it takes.
     pub fn new(directory: &Path) -> Option<Self> {
-        let directory = fs::open(directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-        let found =
-            fs::statx(&directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)
-                .ok()?;
-        Some(Self { directory, id: (found.stx_mnt_id, found.stx_ino) })
+        Self::with_reader(directory, Rc::default())
+    }
+
+    pub fn with_reader(directory: &Path, reader: Rc<Reader>) -> Option<Self> {
+        let directory = place(directory)?;
+        let found = handle::locate(&directory)?;
+        Some(Self { directory, id: (found.stx_mnt_id, found.stx_ino), reader })
+    }
+
+    /// The agent's own root.
+    pub fn host(&self) -> Option<Self> {
+        Self::with_reader(Path::new("/"), self.reader.clone())
     }
 
     /// Neither `..` nor a symbolic link leads out of the root.
-    pub fn open(&self, path: &Path) -> Option<File> {
-        let inside = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let open = || {
-            fs::openat2(
-                &self.directory,
-                path,
-                OFlags::PATH | OFlags::CLOEXEC,
-                Mode::empty(),
-                inside,
-            )
-        };
-        // A rename anywhere on the host makes the kernel unsure of a `..`.
-        let attempts = std::iter::repeat_with(open).take(8);
-        read_regular(
-            attempts
-                .into_iter()
-                .find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?
-                .ok()?,
-        )
+    pub fn open(&self, path: &Path) -> Option<Handle> {
+        let account = Account { root: self.id, mount: None };
+        let found =
+            self.reader.ask(account, self.directory.as_fd(), Request::Follow(path)).ok()??;
+        Handle::open(found.place?, self.id, &self.reader)
+    }
+
+    /// Opens the file behind a link in `/proc/PID`, for a process that has this root.
+    pub fn open_link(&self, link: &Path) -> Option<Handle> {
+        Handle::open(place(link)?, self.id, &self.reader)
     }
 }
 
-/// Opens the file behind a link in `/proc/PID`.
-pub fn open_link(link: &Path) -> Option<File> {
-    read_regular(fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?)
-}
-
-/// Opening a FIFO, a device or one of the kernel's own files can block, or have effects.
-fn read_regular(place: OwnedFd) -> Option<File> {
-    let regular = FileType::from_raw_mode(fs::fstat(&place).ok()?.st_mode).is_file();
-    let synthetic = [fs::PROC_SUPER_MAGIC as u64, SYSFS_MAGIC]
-        .contains(&(fs::fstatfs(&place).ok()?.f_type as u64));
-    if !regular || synthetic {
-        return None;
-    }
-    // Without NONBLOCK, the holder of a lease could make this wait.
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-    Some(
-        fs::open(format!("/proc/self/fd/{}", place.as_raw_fd()), flags, Mode::empty()).ok()?.into(),
-    )
+/// Opens a file of the user's own choice, wherever its links lead.
+pub fn open_link(link: &Path) -> Option<Handle> {
+    Handle::open(place(link)?, (0, 0), &Rc::default())
 }

@@ -54,6 +54,9 @@ struct Space<B> {
     /// Whether `ranges` is all of the process's code: it was seen from its exec, or listed.
     complete: bool,
     parent: u32,
+    /// The times of its latest exec or fork, and of the exit of its main thread.
+    began: Option<u64>,
+    exited: Option<u64>,
 }
 
 enum Step<B> {
@@ -140,15 +143,20 @@ impl<B: Default> Spaces<B> {
                 self.exited.remove(&pid);
                 let space = self.spaces.entry(pid).or_default();
                 (space.ranges, space.complete) = (Rc::default(), true);
+                (space.began, space.exited) = (Some(time), None);
             }
             Step::Other(Change::Fork { parent }) => {
                 self.exited.remove(&pid);
                 let inherited =
                     self.spaces.get(&parent).map(|space| (space.ranges.clone(), space.complete));
                 let (ranges, complete) = inherited.unwrap_or_default();
-                self.spaces.insert(pid, Space { ranges, complete, parent });
+                let (began, exited) = (Some(time), None);
+                self.spaces.insert(pid, Space { ranges, complete, parent, began, exited });
             }
-            Step::Other(_) => drop(self.exited.insert(pid, None)),
+            Step::Other(_) => {
+                self.spaces.entry(pid).and_modify(|space| space.exited = Some(time));
+                self.exited.insert(pid, None);
+            }
         }
     }
 
@@ -172,6 +180,21 @@ impl<B: Default> Spaces<B> {
             _ => None,
         });
         forked.or_else(|| Some(self.spaces.get(&pid)?.parent)).filter(|parent| *parent != 0)
+    }
+
+    /// The time of the latest exec or fork, if that was during the trace.
+    pub fn began(&self, pid: u32) -> Option<u64> {
+        let pending = self.steps(pid).rev().find_map(|(time, step)| {
+            matches!(step, Step::Other(Change::Exec | Change::Fork { .. })).then_some(*time)
+        });
+        pending.or_else(|| self.spaces.get(&pid)?.began)
+    }
+
+    /// The first exec, fork or exit after `began`.
+    pub fn ended(&self, pid: u32, began: u64) -> Option<u64> {
+        let applied = self.spaces.get(&pid).into_iter().flat_map(|it| [it.began, it.exited]);
+        let pending = self.steps(pid).filter(|(_, step)| matches!(step, Step::Other(_)));
+        applied.flatten().chain(pending.map(|(time, _)| *time)).find(|time| *time > began)
     }
 
     pub fn lineage(&self, mut pid: u32) -> Lineage<B> {

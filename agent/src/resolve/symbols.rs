@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::rc::Rc;
 
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolIndex, SymbolKind};
 
-use super::contents::{Elf, Parts};
+use super::contents::{Contents, Elf, Parts};
 use super::demangle::demangle;
 
 pub struct Symbol {
@@ -24,6 +25,10 @@ pub struct Symbols {
     /// Whether the file is stripped, and has only the symbols that it exports.
     dynamic: bool,
     entries: Vec<Entry>,
+    /// Whether functions may be missing from `entries`.
+    is_partial: bool,
+    /// Those of MiniDebugInfo, which leaves out the exported ones.
+    packed: Option<Box<Symbols>>,
 }
 
 fn is_code<'a>(elf: &Elf, symbol: &impl ObjectSymbol<'a>) -> bool {
@@ -61,7 +66,12 @@ impl Symbols {
             !label
         });
         entries.shrink_to_fit();
-        Self { parts, dynamic, entries }
+        Self { parts, dynamic, entries, is_partial: dynamic, packed: None }
+    }
+
+    pub fn with_packed(self, packed: Option<Rc<Contents>>) -> Self {
+        let packed = packed.map(|file| Self { is_partial: true, ..Self::new(Parts::new(&file)) });
+        Self { packed: packed.map(Box::new), ..self }
     }
 
     pub fn is_stripped(&self) -> bool {
@@ -75,7 +85,7 @@ impl Symbols {
         let last = before.last()?;
         let end = match last.size {
             // Without a size it reaches to the next function, if all functions are known.
-            0 if !self.dynamic => after.first()?.address,
+            0 if !self.is_partial => after.first()?.address,
             size => last.address.checked_add(size.into())?,
         };
         let aliases = before
@@ -87,11 +97,14 @@ impl Symbols {
     }
 
     pub fn start(&self, address: u64) -> Option<u64> {
-        Some(self.locate(address)?.0.start)
+        let own = self.locate(address).map(|(addresses, _)| addresses.start);
+        own.or_else(|| self.packed.as_ref()?.start(address))
     }
 
     pub fn find(&self, address: u64) -> Option<Symbol> {
-        let (addresses, aliases) = self.locate(address)?;
+        let Some((addresses, aliases)) = self.locate(address) else {
+            return self.packed.as_ref()?.find(address);
+        };
         let elf = self.parts.elf()?;
         let table = if self.dynamic { elf.dynamic_symbol_table() } else { elf.symbol_table() }?;
         let named = aliases.iter().filter_map(|entry| {

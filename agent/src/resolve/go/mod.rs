@@ -20,6 +20,7 @@ use crate::snapshot::{FileOffset, Object};
 const MOST_FUNCTIONS: u64 = 4 << 20;
 /// The lengths that are tried for a name or a table of values, which say only where they end.
 const ATTEMPTS: [u64; 4] = [256, 4 << 10, 64 << 10, 1 << 20];
+const LONGEST_TEXT: usize = 16 << 10;
 const TOP_FRAME: u8 = 1;
 const WRITES_SP: u8 = 2;
 
@@ -86,7 +87,7 @@ impl Image {
     /// Gives `parse` more and more of the bytes at `address`, until it finds its end.
     fn parse<T>(&self, address: u64, parse: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
         let FileOffset(offset) = self.layout.offset(address)?;
-        let left = self.contents.metadata.len().checked_sub(offset)?;
+        let left = self.contents.metadata.length.checked_sub(offset)?;
         ATTEMPTS.into_iter().find_map(|length| {
             let mut bytes = vec![0; length.min(left) as usize];
             self.contents.read(offset, &mut bytes)?;
@@ -96,7 +97,8 @@ impl Image {
 
     fn text(&self, table: u64, offset: u32) -> Option<String> {
         self.parse(table.wrapping_add(offset.into()), |bytes| {
-            Some(names::from_bytes(std::ffi::CStr::from_bytes_until_nul(bytes).ok()?.to_bytes()))
+            let text = names::until_nul(&bytes[..bytes.len().min(LONGEST_TEXT)]);
+            (text.len() < bytes.len()).then(|| names::from_bytes(text))
         })
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use object::{Object, ObjectSection};
 
-use crate::resolve::contents::{Contents, Elf};
+use crate::resolve::contents::{Contents, Elf, LARGEST_PART};
 
 /// The record's words that are looked at.
 const WORDS: usize = 48;
@@ -53,7 +53,7 @@ pub fn find(
     let tables = tables.map(|it| it.address()..it.address().saturating_add(it.size()));
     let section = own_section.or_else(|| elf.section_by_name(".noptrdata"))?;
     let (offset, size) = section.file_range()?;
-    let size = size.min(crate::resolve::contents::LARGEST_PART);
+    (size <= LARGEST_PART && contents.metadata.can_hold(size)).then_some(())?;
     let width = if elf.is_64() { 8 } else { 4 };
     let scan = |relocations: &[(u64, u64)]| {
         (0..size).step_by(CHUNK).find_map(|start| {

@@ -54,6 +54,12 @@ impl Status {
             owner: found.stx_uid,
         })
     }
+
+    /// Whether the file can hold that many bytes. A hole costs its maker nothing, and its reader
+    /// memory and time. The factor allows for compression, and some file systems do not tell.
+    pub fn can_hold(&self, size: u64) -> bool {
+        size <= 1 << 20 || self.stored == 0 || size <= self.stored.saturating_mul(32)
+    }
 }
 
 /// Each is about an `O_PATH` descriptor.
