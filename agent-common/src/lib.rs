@@ -9,6 +9,7 @@ pub mod notice;
 pub mod probe;
 pub mod samples;
 pub mod settings;
+pub mod stacks;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -39,7 +40,7 @@ pub struct Control {
     /// Keeps `generation`, which every CPU reads, off the cache line that they write.
     _gap: [u64; 7],
     /// Indexed by [`Loss`].
-    pub lost: [u64; 8],
+    pub lost: [u64; 16],
 }
 
 /// What a program had to drop, mostly because a map was full.
@@ -53,6 +54,7 @@ pub enum Loss {
     Breakdowns,
     UnreadableStrings,
     Branches,
+    Stacks,
 }
 
-const _: () = assert!(size_of::<Owner>() == 16 && size_of::<Control>() == 128);
+const _: () = assert!(size_of::<Owner>() == 16 && size_of::<Control>() == 192);

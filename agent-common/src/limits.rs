@@ -35,3 +35,15 @@ pub const KEY: usize = 512;
 
 /// Entries of a branch stack. Arm's BRBE has the most.
 pub const BRANCH_DEPTH: usize = 64;
+
+/// Bytes of a user stack that are copied, if its top is known to be no further.
+pub const STACK_COPY: u64 = 1 << 20;
+
+/// Bytes that are copied of a deeper one, or of one whose top is not known.
+pub const UNBOUNDED_STACK_COPY: u64 = 64 << 10;
+
+/// Frames of a kernel stack: the default of `kernel.perf_event_max_stack`.
+pub const KERNEL_DEPTH: usize = 127;
+
+/// Frame pointers that are followed.
+pub const FRAME_LINKS: usize = 128;

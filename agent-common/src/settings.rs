@@ -20,6 +20,15 @@ pub struct Offsets {
     pub task_comm: u32,
     /// The word that has the flag of a 32-bit system call.
     pub task_compat: u32,
+    pub task_memory: u32,
+    pub task_stack: u32,
+    pub task_thread_pointer: u32,
+    pub task_signal_stack: u32,
+    pub task_signal_stack_size: u32,
+    pub memory_start_code: u32,
+    pub memory_start_stack: u32,
+    /// From the start of a kernel stack, or 0 if the kernel has `bpf_task_pt_regs` (Linux 5.15).
+    pub stack_user_registers: u32,
     pub registers_syscall: u32,
     pub signal_threads: u32,
     /// `dfl_cgrp` on cgroup v2, and the `perf_event` entry of `subsys` on v1.
@@ -68,6 +77,8 @@ pub struct Settings {
     pub agent_pid: u32,
     /// The bytes that follow a breakdown's key.
     pub key_values: u32,
+    /// A power of two, or 0 for no call stacks.
+    pub stack_pages_per_cpu: u32,
     pub sampler: Sampler,
 }
 
@@ -88,4 +99,4 @@ pub mod pid_rule {
     pub const EXCEPT: u32 = 2;
 }
 
-const _: () = assert!(size_of::<Settings>() == 45 * 4);
+const _: () = assert!(size_of::<Settings>() == 54 * 4);

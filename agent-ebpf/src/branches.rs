@@ -82,7 +82,7 @@ fn add(state: &mut CpuState, origin: &Origin, span: &Span, flags: u64, time: u64
         &key,
         &empty,
         Loss::Branches,
-        |BranchSum { outcomes, last, .. }| {
+        |BranchSum { outcomes, last, .. }, _| {
             outcomes.merge(&one, maps::add);
             *last = time;
         },

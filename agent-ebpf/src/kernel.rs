@@ -3,7 +3,9 @@
 use core::marker::PhantomData;
 
 use agent_common::{CgroupId, limits};
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_task_pt_regs,
+};
 
 use crate::maps::{self, setting};
 
@@ -88,6 +90,42 @@ impl Task {
         const FLAG: u32 = if cfg!(bpf_target_arch = "x86_64") { 1 << 1 } else { 1 << 22 };
         let flags: u32 = field!(Probed, self.0, task_compat);
         flags & FLAG != 0
+    }
+
+    /// The stack pointer with which its program started. 0 for a kernel thread, and while `exec`
+    /// or `exit` has left it no program.
+    #[inline(always)]
+    pub fn process_start(self) -> u64 {
+        let memory: u64 = field!(Probed, self.0, task_memory);
+        let code: u64 = if memory == 0 { 0 } else { field!(Probed, memory, memory_start_code) };
+        if code == 0 { 0 } else { field!(Probed, memory, memory_start_stack) }
+    }
+
+    #[inline(always)]
+    pub fn thread_pointer(self) -> u64 {
+        field!(Probed, self.0, task_thread_pointer)
+    }
+
+    #[inline(always)]
+    pub fn signal_stack_top(self) -> u64 {
+        let [start, size]: [u64; 2] = [
+            field!(Probed, self.0, task_signal_stack),
+            field!(Probed, self.0, task_signal_stack_size),
+        ];
+        start.wrapping_add(size)
+    }
+
+    /// The address of the registers with which the current task last entered the kernel.
+    #[inline(always)]
+    pub fn user_registers(self) -> u64 {
+        match setting!(offsets.stack_user_registers) {
+            // SAFETY: the one helper takes what the other gives.
+            0 => unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) as u64 },
+            offset => {
+                let stack: u64 = field!(Probed, self.0, task_stack);
+                stack + u64::from(offset)
+            }
+        }
     }
 
     #[inline(always)]

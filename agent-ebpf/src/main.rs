@@ -13,6 +13,7 @@ mod maps;
 mod records;
 mod samples;
 mod slices;
+mod stacks;
 mod tracepoints;
 
 use agent_common::notice::kind;

@@ -12,6 +12,7 @@ use agent_common::notice::{Notice, kind};
 use agent_common::probe::{Key, Scratch, Transitions};
 use agent_common::samples::{self, SampleKey, SampleSum};
 use agent_common::settings::Settings;
+use agent_common::stacks::{PAGE, Ring};
 use agent_common::{CgroupId, Control, Loss};
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::bpf_get_smp_processor_id;
@@ -73,6 +74,10 @@ pub static SAMPLES_0: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(
 pub static SAMPLES_1: HashMap<SampleKey, SampleSum> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static ANNOUNCED: Array<u64> = Array::with_max_entries(samples::ANNOUNCED, 0);
+#[map]
+pub static STACK_RINGS: Array<Ring> = Array::with_max_entries(1, 0);
+#[map]
+pub static STACK_PAGES: Array<[u64; PAGE as usize / 8]> = Array::with_max_entries(1, 0);
 #[map]
 pub static STACKS: Array<Stack> = Array::with_max_entries(1, 0);
 #[map]
@@ -180,12 +185,13 @@ pub fn writing(state: &mut CpuState, write: impl FnOnce(&mut CpuState)) {
 }
 
 #[inline(always)]
-fn barrier() {
+pub fn barrier() {
     // SAFETY: there is no instruction. The compiler moves no load or store across it.
     unsafe { core::arch::asm!("", options(nostack)) };
 }
 
-/// Runs `change` on the value of `key`, which starts as `empty`, in the table being filled.
+/// Runs `change` on the value of `key`, which starts as `empty`, in the table being filled. It is also
+/// given that table's generation.
 #[inline(always)]
 pub fn update<K, V>(
     state: &mut CpuState,
@@ -193,10 +199,11 @@ pub fn update<K, V>(
     key: &K,
     empty: &V,
     loss: Loss,
-    change: impl FnOnce(&mut V),
+    change: impl FnOnce(&mut V, u32),
 ) {
     writing(state, |state| {
-        let table = if generation() == 0 { tables[0] } else { tables[1] };
+        let generation = generation();
+        let table = if generation == 0 { tables[0] } else { tables[1] };
         let value = table.get_ptr_mut(key).or_else(|| {
             // This fails if another CPU was first, and then the second look-up finds its entry.
             let _ = table.insert(key, empty, BPF_NOEXIST.into());
@@ -205,7 +212,7 @@ pub fn update<K, V>(
         });
         match value {
             // SAFETY: the entry is not removed while this CPU has a writer.
-            Some(value) => change(unsafe { &mut *value }),
+            Some(value) => change(unsafe { &mut *value }, generation),
             None => lose(loss),
         }
     });

@@ -68,7 +68,7 @@ pub fn hit(context: u64) {
                 )
             };
         }
-        samples::add(probe.event, address, probe.period);
+        samples::add(context as *mut _, probe.event, address, probe.period);
     }
 }
 
@@ -103,7 +103,7 @@ fn count(state: &mut CpuState, task: Task, event: &Event<impl Record>, key: Key)
         });
     }
     if !counted {
-        maps::update(state, [&COUNTS_0, &COUNTS_1], &key, &0, Loss::Counts, |count| {
+        maps::update(state, [&COUNTS_0, &COUNTS_1], &key, &0, Loss::Counts, |count, _| {
             maps::add(count, 1)
         });
     }
@@ -139,5 +139,5 @@ fn break_down(state: &mut CpuState, event: &Event<impl Record>, key: Key) {
         }
     }
     let tables = [&BREAKDOWNS_0, &BREAKDOWNS_1];
-    maps::update(state, tables, &scratch.key, &0, Loss::Breakdowns, |count| maps::add(count, 1));
+    maps::update(state, tables, &scratch.key, &0, Loss::Breakdowns, |count, _| maps::add(count, 1));
 }

@@ -67,6 +67,7 @@ struct Shared {
     end_period: AtomicBool,
     detail: Mutex<Option<Detail>>,
     heading: Snapshot,
+    has_stacks: bool,
     backlog: Backlog,
     pods: Arc<Pods>,
 }
@@ -87,7 +88,7 @@ fn join<T>(thread: JoinHandle<T>) -> T {
 impl Recording {
     /// Returns once everything is attached. With a `period`, the counters of each are an update.
     pub fn start(plan: Plan, detail: Detail, period: Option<Duration>) -> Result<Self> {
-        let mut heading = plan.heading.clone();
+        let (mut heading, has_stacks) = (plan.heading.clone(), plan.stacks);
         let implied_kinds = plan
             .samplers
             .iter()
@@ -105,6 +106,7 @@ impl Recording {
             end_period: false.into(),
             detail: None.into(),
             heading,
+            has_stacks,
             backlog: Backlog::default(),
             pods,
         });
@@ -252,15 +254,18 @@ fn resolve(
             }
             Work::Interval(interval) => {
                 shared.backlog.leave(backlog::weight(&interval));
-                let Interval { end, samples, branches, .. } = interval;
-                let targets = resolver.add(samples, branches, end);
+                let Interval { end, samples, stacks, branches, .. } = interval;
+                let targets = resolver.add(samples, stacks, branches, end);
                 if let Some(prober) = &mut prober {
                     prober.burst(targets);
                 }
             }
             Work::Cut { end, is_last, detail } => {
                 detail.into_iter().for_each(|detail| resolver.detail = detail);
-                let samples = resolver.cut(Builder::new(shared.heading.clone()));
+                let mut samples = resolver.cut(Builder::new(shared.heading.clone()));
+                if shared.has_stacks {
+                    samples.mark_lost_stacks();
+                }
                 shared.pods.refresh();
                 let counters = shared.backlog.take_cut(end).unwrap_or_else(|| Snapshot {
                     start_unix_ns: clock::to_unix(end),

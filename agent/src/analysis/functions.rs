@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use crate::snapshot::{Sample, Snapshot, Stack};
 
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, serde::Serialize)]
 pub struct Weight {
     pub hits: u64,
     pub period: u64,

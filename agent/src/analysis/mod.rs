@@ -11,6 +11,7 @@ pub mod flames;
 pub mod functions;
 pub mod narrow;
 pub mod profile;
+pub mod stacks;
 pub mod subtrees;
 
 /// Perf's rule: a share of nothing is 0.

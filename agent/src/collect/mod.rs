@@ -12,6 +12,7 @@ pub mod probes;
 mod programs;
 mod samples;
 mod shared;
+mod stacks;
 mod tracepoints;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,8 +36,10 @@ use self::probes::Prober;
 use self::programs::{Object, Programs};
 use self::samples::Samples;
 use self::shared::Shared;
+use self::stacks::{Copied, Stacks};
 use self::tracepoints::Tracepoints;
 use crate::cgroup::tree::Tree;
+use crate::resolve::unwind::Captured;
 use crate::snapshot::{Count, Tally};
 use crate::sys::btf::{self, KernelTypes};
 use crate::sys::clock;
@@ -54,6 +57,7 @@ pub struct Interval {
     /// A cgroup that appeared but did not run has no counts.
     pub counts: Vec<(Arc<str>, Vec<Count>)>,
     pub samples: Vec<(Arc<str>, SampleKey, SampleSum)>,
+    pub stacks: Vec<(Arc<str>, Copied)>,
     pub branches: Vec<(Arc<str>, BranchKey, BranchSum)>,
     pub tallies: Vec<(Arc<str>, Tally)>,
 }
@@ -64,6 +68,7 @@ pub struct Collector {
     shared: Shared,
     counters: Counters,
     samples: Samples,
+    stacks: Stacks,
     tracepoints: Tracepoints,
     branches: Branches,
     /// For the resolver's thread, which learns what is worth probing.
@@ -93,13 +98,17 @@ impl Collector {
         let shared = Shared::new(plan.selection.subtrees.len())?;
         let counters = Counters::new(&plan, shared.possible_cpus, &mut settings)?;
         let mut samples = Samples::new(&plan, shared.possible_cpus, &mut settings)?;
+        let stacks = Stacks::new(&plan, &mut settings)?;
         let mut tracepoints = Tracepoints::new(&plan, &mut settings)?;
         let branches = Branches::new(&plan, shared.possible_cpus, &mut settings)?;
         let pids = plan.pids.map(&mut settings)?;
         let maps = shared.maps().into_iter().chain(counters.maps()).chain(samples.maps());
         let object = Object::new(
             settings,
-            maps.chain(tracepoints.maps()).chain(branches.maps()).chain([&pids]),
+            maps.chain(stacks.maps())
+                .chain(tracepoints.maps())
+                .chain(branches.maps())
+                .chain([&pids]),
         )?;
         samples.load(&plan, &object)?;
         let programs = Programs::attach(&object, switch_type)?;
@@ -122,6 +131,7 @@ impl Collector {
             shared,
             counters,
             samples,
+            stacks,
             tracepoints,
             branches,
             cpus,
@@ -145,6 +155,7 @@ impl Collector {
         self.counters.drain(&self.plan, &self.shared, generation);
         self.tracepoints.drain(&self.plan, generation, |_, _, _| ())?;
         self.samples.drain(generation)?;
+        self.stacks.drain(generation);
         self.branches.drain(generation)?;
         self.cpus.iter().try_for_each(|&cpu| self.samples.open(&self.plan, cpu))?;
         Ok(start)
@@ -297,6 +308,12 @@ impl Collector {
                 .into_iter()
                 .map(|(key, sum)| (self.tree.path(key.origin.owner), key, sum))
                 .collect(),
+            stacks: self
+                .stacks
+                .drain(generation)
+                .into_iter()
+                .map(|stack| (self.tree.path(stack.summary().origin.owner), stack))
+                .collect(),
             branches: branches
                 .into_iter()
                 .map(|(key, sum)| (self.tree.path(key.origin.owner), key, sum))
@@ -322,6 +339,7 @@ impl Collector {
         let full = [
             ("slices_map", Loss::Slices),
             ("samples_map", Loss::Samples),
+            ("stacks_map", Loss::Stacks),
             ("notices_map", Loss::Notices),
             ("counts_map", Loss::Counts),
             ("branches_map", Loss::Branches),

@@ -88,6 +88,15 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// On one busy CPU. For a period it is a guess.
+    pub fn samples_per_second(&self) -> usize {
+        let rates = self.samplers.iter().map(|sampler| match sampler.rate {
+            Rate::Frequency(frequency) => frequency as usize,
+            Rate::Period(_) => 8192,
+        });
+        rates.sum()
+    }
+
     pub fn columns(&self, scope: Scope) -> usize {
         self.groups
             .iter()

@@ -73,7 +73,7 @@ impl Plan {
             cgroup_clock: None,
             samplers: Vec::new(),
             probes_branches: request.probes_branches,
-            stacks: request.stacks,
+            stacks: request.stacks && !request.sampled.is_empty(),
             map_entries: request.map_entries,
         };
         let mut planner = Planner { request, trial, plan };
@@ -221,6 +221,7 @@ impl<T: Trial> Planner<'_, T> {
                     let (event, rate) = self.with_branches(event, rate);
                     let scope = self.scope(std::slice::from_ref(&event), Some(rate))?;
                     self.plan.heading.events.push(event.name.clone());
+                    let event = Event { has_stacks: self.request.stacks, ..event };
                     self.plan.samplers.push(Sampler { event, rate, scope });
                     if by_default {
                         failure = Ok(());

@@ -10,7 +10,7 @@ use super::events;
 use super::plan::Plan;
 use super::programs::Object;
 use super::shared::Shared;
-use crate::event::{Rate, branches};
+use crate::event::branches;
 use crate::sys::loader::Program;
 use crate::sys::maps::Map;
 use crate::sys::perf::PerfEvent;
@@ -26,13 +26,9 @@ pub struct Samples {
 
 impl Samples {
     pub fn new(plan: &Plan, cpus: u32, settings: &mut Settings) -> Result<Self> {
-        let per_second = plan.samplers.iter().map(|sampler| match sampler.rate {
-            Rate::Frequency(frequency) => frequency as usize,
-            Rate::Period(_) => 8192,
-        });
         // A second's worth, though a drain comes four times as often.
         let needed =
-            (per_second.sum::<usize>() * events::online_cpus()?.len()).clamp(1024, 1 << 18);
+            (plan.samples_per_second() * events::online_cpus()?.len()).clamp(1024, 1 << 18);
         let entries = match plan.samplers.len() {
             0 => 1,
             _ => events::allow_entries(settings, plan.map_entries.unwrap_or(needed))?,

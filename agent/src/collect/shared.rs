@@ -19,13 +19,16 @@ pub struct Shared {
     tops: Vec<CgroupId>,
 }
 
+/// One more than the highest number in one of the kernel's lists of CPUs.
+pub fn cpus_up_to_last(list: &str) -> Result<u32> {
+    let path = format!("/sys/devices/system/cpu/{list}");
+    let cpus = crate::event::pmu::parse_ranges(&std::fs::read_to_string(&path)?);
+    Ok(cpus.and_then(|cpus| cpus.last().copied()).ok_or(anyhow!("{path} is empty"))? + 1)
+}
+
 impl Shared {
     pub fn new(subtrees: usize) -> Result<Self> {
-        const POSSIBLE: &str = "/sys/devices/system/cpu/possible";
-        let possible = crate::event::pmu::parse_ranges(&std::fs::read_to_string(POSSIBLE)?);
-        let possible_cpus =
-            possible.and_then(|cpus| cpus.last().copied()).ok_or(anyhow!("{POSSIBLE} is empty"))?
-                + 1;
+        let possible_cpus = cpus_up_to_last("possible")?;
         Ok(Self {
             possible_cpus,
             control: SharedArray::new("CONTROL", size_of::<Control>(), 1)?,

@@ -79,6 +79,8 @@ pub struct Event {
     pub modifiers: Modifiers,
     /// The `branch_sample_type`, or 0 for no branch records.
     pub branch_types: u64,
+    /// Whether its program takes the kernel's stack.
+    pub has_stacks: bool,
     /// From a `period` or `freq` term.
     pub rate: Option<Rate>,
 }
@@ -118,6 +120,11 @@ impl Event {
         if self.branch_types != 0 {
             (attr.sample_type, attr.branch_sample_type) =
                 (abi::PERF_SAMPLE_BRANCH_STACK.into(), self.branch_types);
+        }
+
+        // The kernel attaches such a program to a precise event only if that has a call chain.
+        if self.has_stacks && self.modifiers.precise > 0 {
+            attr.sample_type |= u64::from(abi::PERF_SAMPLE_CALLCHAIN);
         }
 
         let modifiers = self.modifiers;

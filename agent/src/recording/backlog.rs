@@ -20,7 +20,8 @@ pub struct Backlog {
 }
 
 pub fn weight(interval: &Interval) -> usize {
-    (interval.samples.len() + interval.branches.len()).max(LIGHTEST_INTERVAL)
+    (interval.samples.len() + interval.stacks.len() + interval.branches.len())
+        .max(LIGHTEST_INTERVAL)
 }
 
 impl Backlog {

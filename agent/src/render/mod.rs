@@ -16,6 +16,7 @@ pub mod metrics;
 pub mod pgo;
 pub mod pprof;
 pub mod report;
+pub mod stacks;
 pub mod table;
 
 use anstyle::Style;

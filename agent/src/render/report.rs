@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
 use super::table::{self, count, file_name, shorten};
-use super::{DIM, HEADING, annotation, branches, breakdowns};
+use super::{DIM, HEADING, annotation, branches, breakdowns, stacks};
 use crate::analysis::counters::{self, Row};
 use crate::analysis::{annotate, functions, percent};
 use crate::names::printable;
@@ -23,6 +23,7 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result
     }
     breakdowns::write(out, snapshot, top)?;
     write_functions(out, snapshot, top)?;
+    stacks::write(out, snapshot, top)?;
     branches::write(out, snapshot, top)?;
     write_hot_spots(out, snapshot)?;
     write_caveats(out, snapshot)
@@ -220,6 +221,7 @@ fn describe_loss(kind: &str) -> &str {
     match kind {
         "slices_map" => "time slices with their counts, as the slices map was full",
         "samples_map" => "samples, as the samples map was full",
+        "stacks_map" => "call stacks, but not their samples, as the stacks map was full",
         "notices_map" => "notices of cgroups and processes, as the notices map was full",
         "backlog" => "samples, as reading symbols had fallen too far behind",
         "counts_map" => "tracepoint events, as the counts map was full",

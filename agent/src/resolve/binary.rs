@@ -6,19 +6,26 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use foldhash::{HashMap, HashSet};
 use object::Object as _;
 
-use super::code::{Code, End, Sampled};
+use super::code::{Code, End, Need, Sampled};
 use super::contents::{self, Contents, Parts};
 use super::go::{Go, GoFrame};
+use super::kernel::ARCHITECTURE;
 use super::lines::LineTable;
 use super::linkage::{self, Linkage, Slot};
 use super::root::Root;
 use super::symbols::{Symbol, Symbols};
+use super::unwind::Rule;
+use super::unwind::table::Table;
 use super::{debug, lines, mini};
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Architecture, FileOffset, Object};
+
+/// Unwind rules that one file remembers.
+const MOST_RULES: usize = 1 << 16;
 
 struct Parsed {
     object: Object,
@@ -43,11 +50,24 @@ pub struct Binary {
     /// Most files that a process maps never get a sample.
     parsed: OnceCell<Option<Parsed>>,
     linkage: OnceCell<Linkage>,
+    unwinding: OnceCell<Option<Table>>,
+    /// Most addresses share a few.
+    rules: HashSet<Rc<Rule>>,
+    rule_at: HashMap<u64, Rc<Rule>>,
 }
 
 impl Binary {
     pub fn new(contents: Rc<Contents>, path: PathBuf, root: Rc<Root>) -> Self {
-        Self { contents, root, path, parsed: OnceCell::new(), linkage: OnceCell::new() }
+        Self {
+            contents,
+            root,
+            path,
+            parsed: OnceCell::new(),
+            linkage: OnceCell::new(),
+            unwinding: OnceCell::new(),
+            rules: HashSet::default(),
+            rule_at: HashMap::default(),
+        }
     }
 
     fn bare_object(&self, why_unnamed: &str) -> Object {
@@ -102,9 +122,35 @@ impl Binary {
         Some(self.linkage.get_or_init(|| read().unwrap_or_default()))
     }
 
-    /// `None` outside Go code.
-    pub fn go_frame(&self, address: u64) -> Option<GoFrame> {
-        self.parsed()?.go.as_ref()?.frame(address)
+    /// How to step to the caller from the instruction at `offset`.
+    pub fn rule(&mut self, offset: FileOffset) -> Rc<Rule> {
+        if let Some(known) = self.rule_at.get(&offset.0) {
+            return known.clone();
+        }
+        if self.rule_at.len() >= MOST_RULES {
+            (self.rules, self.rule_at) = Default::default();
+        }
+        let rule = Rc::new(self.find_rule(offset).unwrap_or_else(Rule::stuck));
+        self.rules.insert(rule.clone());
+        let rule = self.rules.get(&rule).cloned().unwrap_or(rule);
+        self.rule_at.insert(offset.0, rule.clone());
+        rule
+    }
+
+    fn find_rule(&self, offset: FileOffset) -> Option<Rule> {
+        let parsed = self.parsed().filter(|parsed| parsed.object.architecture() == ARCHITECTURE)?;
+        let address = parsed.object.address(offset)?;
+        if let Some(GoFrame { size, is_top, writes_sp }) =
+            parsed.go.as_ref().and_then(|go| go.frame(address))
+        {
+            return Some(if is_top { Rule::root() } else { Rule::go(size, writes_sp) });
+        }
+        let read = |address, bytes: &mut [u8]| self.read(address, bytes).ok();
+        let table = self.unwinding.get_or_init(|| Table::new(&Parts::new(&self.contents).elf()?));
+        let stub = || parsed.plt.iter().any(|plt| plt.contains(&address)).then(|| Rule::plain(0));
+        let rule =
+            Rule::arm64_signal(address, read).or_else(|| table.as_ref()?.rule(address, read));
+        Some(rule.or_else(stub).unwrap_or_else(Rule::frame_pointer))
     }
 
     fn stub(&self, address: u64) -> Option<(Range<u64>, u64)> {
@@ -114,14 +160,9 @@ impl Binary {
 }
 
 impl Sampled<Binary> {
-    pub fn at_offset(
-        &mut self,
-        builder: &mut Builder,
-        offset: FileOffset,
-        wants_instruction: bool,
-    ) -> End {
+    pub fn at_offset(&mut self, builder: &mut Builder, offset: FileOffset, need: Need) -> End {
         let address = self.code.parsed().and_then(|parsed| parsed.object.address(offset));
-        self.end(builder, address, offset.0, wants_instruction)
+        self.end(builder, address, offset.0, need)
     }
 }
 
@@ -173,24 +214,25 @@ impl Code for Binary {
         }
     }
 
-    fn add_lines(&self, builder: &mut Builder, functions: &[u32]) {
+    fn add_lines(&self, builder: &mut Builder, functions: &[u32], sites: &[(u32, u64)]) {
         let Some(Parsed { go, debug, .. }) = self.parsed() else { return };
         // Go's tables cost a few reads, and its DWARF would have to be unpacked whole.
-        let (in_go, others): (Vec<_>, Vec<_>) = functions.iter().partition(|index| {
-            let address = builder.snapshot.functions[**index as usize].address;
-            go.as_ref().is_some_and(|go| go.start(address).is_some())
-        });
-        let mut add = |functions: &[u32], table: &mut dyn LineTable| {
-            let wanted = lines::add_lines(builder, functions, table);
+        let is_go = |address| go.as_ref().is_some_and(|go| go.start(address).is_some());
+        let (go_functions, functions): (Vec<_>, Vec<_>) = functions
+            .iter()
+            .partition(|index| is_go(builder.snapshot.functions[**index as usize].address));
+        let (go_sites, sites): (Vec<_>, Vec<_>) =
+            sites.iter().partition(|(_, address)| is_go(*address));
+        let mut add = |functions: &[u32], sites: &[_], table: &mut dyn LineTable| {
+            let wanted = lines::add_lines(builder, functions, sites, table);
             lines::add_text(builder, wanted, &self.root, &self.contents.metadata);
         };
-        go.iter().for_each(|go| add(&in_go, &mut go.lines()));
-        let Some(parts) = debug.as_ref().filter(|_| !others.is_empty()).map(Parts::new) else {
-            return;
-        };
+        go.iter().for_each(|go| add(&go_functions, &go_sites, &mut go.lines()));
+        let is_needed = !functions.is_empty() || !sites.is_empty();
+        let Some(parts) = debug.as_ref().filter(|_| is_needed).map(Parts::new) else { return };
         let Some(elf) = parts.elf() else { return };
         let supplement = debug::supplement(&elf, &self.root).as_ref().map(Parts::new);
         let supplement = supplement.as_ref().and_then(Parts::elf);
-        lines::with_dwarf(&elf, supplement.as_ref(), |table| add(&others, table));
+        lines::with_dwarf(&elf, supplement.as_ref(), |table| add(&functions, &sites, table));
     }
 }

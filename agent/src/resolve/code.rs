@@ -1,6 +1,8 @@
 //! Puts the functions of an object into the snapshot, whether it is a file or the kernel.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
+
+use foldhash::HashMap;
 
 use super::symbols::Symbol;
 use crate::analysis::disassemble::{Instruction, decode};
@@ -22,8 +24,18 @@ pub trait Code {
     fn pointee(&self, _address: u64) -> Option<String> {
         None
     }
-    /// Gives the functions their source lines.
-    fn add_lines(&self, _builder: &mut Builder, _functions: &[u32]) {}
+    /// Gives the functions their source lines, and the sites, each with its address, their positions.
+    fn add_lines(&self, _builder: &mut Builder, _functions: &[u32], _sites: &[(u32, u64)]) {}
+}
+
+/// What is wanted of an address.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Need {
+    /// It is in a stack. Most callers are never sampled, so their code is not kept.
+    Site,
+    Code,
+    /// The code, and the instruction there decoded.
+    Instruction,
 }
 
 /// A place that a sample or a branch has, and the instruction there if it was asked for.
@@ -54,13 +66,15 @@ impl End {
 /// An object, and those of its functions that have been sampled.
 pub struct Sampled<C> {
     pub code: C,
-    /// The index in the snapshot, by start address.
-    functions: HashMap<u64, u32>,
+    /// The index in the snapshot, and whether its code was needed, by start address.
+    functions: HashMap<u64, (u32, bool)>,
+    /// The address of each site.
+    sites: HashMap<u32, u64>,
 }
 
 impl<C: Code> Sampled<C> {
     pub fn new(code: C) -> Self {
-        Self { code, functions: HashMap::new() }
+        Self { code, functions: HashMap::default(), sites: HashMap::default() }
     }
 
     /// `offset` stands for the place if no function is known at `address`.
@@ -69,15 +83,18 @@ impl<C: Code> Sampled<C> {
         builder: &mut Builder,
         address: Option<u64>,
         offset: u64,
-        wants_instruction: bool,
+        need: Need,
     ) -> End {
         let unnamed = |builder: &mut Builder, code: &C| {
             End::in_object(builder.object(code.object(address.unwrap_or(0)).0), offset).place
         };
         let place = address
-            .and_then(|address| self.place(builder, address))
+            .and_then(|address| self.place(builder, address, need != Need::Site))
             .unwrap_or_else(|| unnamed(builder, &self.code));
-        let instruction = address.filter(|_| wants_instruction).and_then(|address| {
+        self.sites.extend(
+            address.filter(|_| need == Need::Site).map(|address| (builder.site(place), address)),
+        );
+        let instruction = address.filter(|_| need == Need::Instruction).and_then(|address| {
             // The longest instruction of x86.
             let mut bytes = [0; 15];
             self.code.read(address, &mut bytes).ok()?;
@@ -88,23 +105,31 @@ impl<C: Code> Sampled<C> {
         End { place, instruction }
     }
 
-    fn place(&mut self, builder: &mut Builder, address: u64) -> Option<Place> {
+    fn place(&mut self, builder: &mut Builder, address: u64, needs_code: bool) -> Option<Place> {
         let start = self.code.start(address)?;
         let index = match self.functions.get(&start) {
-            Some(index) => *index,
-            None => {
-                let index = self.add(builder, self.code.symbol(address)?);
-                *self.functions.entry(start).or_insert(index)
+            Some(&(index, has_code)) if has_code || !needs_code => index,
+            _ => {
+                let index = self.add(builder, self.code.symbol(address)?, needs_code);
+                self.functions.insert(start, (index, needs_code));
+                index
             }
         };
         let object = builder.snapshot.functions[index as usize].object;
         Some(Place { object, function: Some(index), offset: address - start })
     }
 
-    fn add(&self, builder: &mut Builder, Symbol { addresses, name }: Symbol) -> u32 {
+    fn add(
+        &self,
+        builder: &mut Builder,
+        Symbol { addresses, name }: Symbol,
+        needs_code: bool,
+    ) -> u32 {
         let (object, base) = self.code.object(addresses.start);
         let size = addresses.end - addresses.start;
-        let code = if size > LARGEST_FUNCTION {
+        let code = if !needs_code {
+            Ok(Vec::new())
+        } else if size > LARGEST_FUNCTION {
             Err("the function is larger than the limit of 4 MiB")
         } else {
             let mut code = vec![0; size as usize];
@@ -124,18 +149,19 @@ impl<C: Code> Sampled<C> {
 
     /// For a new builder, in which the old indices mean nothing.
     pub fn forget(&mut self) {
-        self.functions = HashMap::new();
+        (self.functions, self.sites) = Default::default();
     }
 
     pub fn functions(&self) -> impl Iterator<Item = u32> {
-        self.functions.values().copied()
+        self.functions.values().map(|(index, _)| *index)
     }
 
     /// Gives the chosen functions their source lines, and the names of what they refer to.
     pub fn describe(&self, builder: &mut Builder, chosen: &HashSet<u32>) {
         let mut described = Vec::new();
-        let mut names = HashMap::new();
-        for (&start, &index) in self.functions.iter().filter(|(_, index)| chosen.contains(index)) {
+        let mut names = HashMap::default();
+        let is_wanted = |(index, has_code): &(u32, bool)| *has_code && chosen.contains(index);
+        for (&start, &(index, _)) in self.functions.iter().filter(|(_, known)| is_wanted(known)) {
             let function = &mut builder.snapshot.functions[index as usize];
             let architecture = builder.snapshot.objects[function.object as usize].architecture();
             let mut references = Vec::new();
@@ -154,9 +180,13 @@ impl<C: Code> Sampled<C> {
                 described.push(index);
             }
         }
-        if !described.is_empty() {
+        let mut sites: Vec<_> =
+            self.sites.iter().map(|(site, address)| (*site, *address)).collect();
+        sites.retain(|(site, _)| builder.snapshot.sites[*site as usize].position.is_none());
+        if !described.is_empty() || !sites.is_empty() {
             described.sort_unstable();
-            self.code.add_lines(builder, &described);
+            sites.sort_unstable();
+            self.code.add_lines(builder, &described, &sites);
         }
     }
 

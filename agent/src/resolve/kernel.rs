@@ -7,14 +7,14 @@ use std::os::unix::fs::FileExt;
 
 use object::ReadCache;
 
-use super::code::{Code, End, Sampled};
+use super::code::{Code, End, Need, Sampled};
 use super::contents;
 use super::demangle::demangle;
 use super::symbols::Symbol;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Architecture, FileOffset, Object};
 
-const ARCHITECTURE: Architecture =
+pub const ARCHITECTURE: Architecture =
     if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::X86_64 };
 /// kallsyms gives no sizes. An address further than this from a symbol is in code that it omits.
 const LARGEST_FUNCTION: u64 = 128 << 10;
@@ -129,13 +129,8 @@ impl Kernel {
 
 impl Sampled<Kernel> {
     /// An address without a symbol has the offset 0: its own would tell where the kernel is.
-    pub fn in_kernel(
-        &mut self,
-        builder: &mut Builder,
-        address: u64,
-        wants_instruction: bool,
-    ) -> End {
-        self.end(builder, Some(address), 0, wants_instruction)
+    pub fn in_kernel(&mut self, builder: &mut Builder, address: u64, need: Need) -> End {
+        self.end(builder, Some(address), 0, need)
     }
 }
 

@@ -100,11 +100,22 @@ impl LineTable for Dwarf<'_> {
     }
 }
 
-/// Gives `functions` their lines, and returns those that they came from.
-pub fn add_lines(builder: &mut Builder, functions: &[u32], table: &mut dyn LineTable) -> Wanted {
+/// Gives `functions` their lines and `sites` their positions. Returns the lines of the functions.
+pub fn add_lines(
+    builder: &mut Builder,
+    functions: &[u32],
+    sites: &[(u32, u64)],
+    table: &mut dyn LineTable,
+) -> Wanted {
     let mut reader = Reader { table, builder, wanted: Wanted::new() };
     functions.iter().for_each(|function| reader.add_lines(*function as usize));
-    reader.wanted
+    // No output shows the text of a caller's line.
+    let wanted = std::mem::take(&mut reader.wanted);
+    for &(site, address) in sites {
+        let object = reader.builder.snapshot.sites[site as usize].place.object;
+        reader.builder.snapshot.sites[site as usize].position = reader.position(object, address);
+    }
+    wanted
 }
 
 struct Reader<'a> {

@@ -1,5 +1,7 @@
 //! Resolves the samples and branches of a running trace.
 
+mod stacks;
+
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::panic::resume_unwind;
@@ -9,7 +11,8 @@ use std::thread::JoinHandle;
 use agent_common::branches::{BranchKey, BranchSum, shape};
 use agent_common::samples::{SampleKey, SampleSum, is_kernel};
 
-use super::code::{End, Sampled};
+use self::stacks::Walked;
+use super::code::{End, Need, Sampled};
 use super::files::{self, Files};
 use super::host::Host;
 use super::jit::Jit;
@@ -18,6 +21,7 @@ use super::reader::Reader;
 use super::records::RecordSource;
 use super::spaces::Spaces;
 use super::targets::{self, Target};
+use super::unwind::Captured;
 use super::{Detail, process, spans};
 use crate::analysis::disassemble::holds;
 use crate::names;
@@ -25,7 +29,8 @@ use crate::snapshot::builder::Builder;
 use crate::snapshot::{BranchKind, FileOffset, Outcomes, Sample, Span};
 use crate::sys::clock;
 
-enum Item {
+enum Item<C> {
+    Stack(C),
     Sample(SampleKey, SampleSum),
     Branch(BranchKey, BranchSum),
 }
@@ -43,6 +48,7 @@ pub struct Resolver<R> {
     /// does it while the samples wait.
     loading_kernel: Option<JoinHandle<Kernel>>,
     in_kernel: Vec<(u64, Sample)>,
+    walked: Walked,
 }
 
 impl<R: RecordSource> Resolver<R> {
@@ -64,6 +70,7 @@ impl<R: RecordSource> Resolver<R> {
             kernel: None,
             loading_kernel: None,
             in_kernel: Vec::new(),
+            walked: Walked::default(),
         }
     }
 
@@ -97,6 +104,7 @@ impl<R: RecordSource> Resolver<R> {
     pub fn add(
         &mut self,
         samples: Vec<(Arc<str>, SampleKey, SampleSum)>,
+        stacks: Vec<(Arc<str>, impl Captured)>,
         branches: Vec<(Arc<str>, BranchKey, BranchSum)>,
         end: u64,
     ) -> Vec<Target> {
@@ -107,16 +115,23 @@ impl<R: RecordSource> Resolver<R> {
         let branches = branches
             .into_iter()
             .map(|(path, key, sum)| (sum.last, key.origin.pid, path, Item::Branch(key, sum)));
-        let mut items: Vec<_> = samples.chain(branches).collect();
+        let stacks = stacks.into_iter().map(|(path, stack)| {
+            (stack.summary().time, stack.summary().origin.pid, path, Item::Stack(stack))
+        });
+        let mut items: Vec<_> = samples.chain(stacks).chain(branches).collect();
         items.sort_unstable_by_key(|(last, ..)| *last);
         let (mut listed, mut by_thread) = (HashSet::new(), Vec::new());
         for (last, pid, path, item) in items {
-            self.host.spaces.advance(last);
+            if self.host.spaces.changes_by(last) {
+                self.walked.known.clear();
+                self.host.spaces.advance(last);
+            }
             if pid != 0 && !self.host.spaces.is_complete(pid) && listed.insert(pid) {
                 self.host.list(pid);
             }
             let cgroup = self.builder.cgroup(&path);
             match item {
+                Item::Stack(stack) => self.add_stack(cgroup, &stack),
                 Item::Branch(key, sum) => self.add_branch(cgroup, key, sum),
                 Item::Sample(
                     SampleKey { origin, address },
@@ -128,7 +143,7 @@ impl<R: RecordSource> Resolver<R> {
                         self.in_kernel.push((address, sample));
                         continue;
                     }
-                    let place = self.end(pid, address, first, false).place;
+                    let place = self.end(pid, address, first, Need::Code).place;
                     self.builder.add_sample(place, sample);
                     by_thread.extend((thread != 0).then_some((
                         thread as u32,
@@ -139,6 +154,7 @@ impl<R: RecordSource> Resolver<R> {
                 }
             }
         }
+        self.walked.known = Default::default();
         self.add_kernel_samples(false);
         self.host.spaces.advance(end);
         self.jit.release(&mut self.builder, &self.host.spaces, end);
@@ -154,11 +170,10 @@ impl<R: RecordSource> Resolver<R> {
         BranchSum { outcomes, first, .. }: BranchSum,
     ) {
         let is_probe = span.shape == shape::PROBED;
-        let from =
-            self.end(origin.pid, span.from, first, is_probe || spans::needs_code(span.shape));
+        let from = self.end(origin.pid, span.from, first, spans::need(span.shape));
         if !is_probe {
             let (ends, implied) = (
-                [from, self.end(origin.pid, span.to, first, false)],
+                [from, self.end(origin.pid, span.to, first, Need::Code)],
                 self.implied_kinds[origin.event as usize],
             );
             return spans::add(
@@ -176,7 +191,7 @@ impl<R: RecordSource> Resolver<R> {
         else {
             return;
         };
-        let to = self.end(origin.pid, span.from.wrapping_add(distance), first, false).place;
+        let to = self.end(origin.pid, span.from.wrapping_add(distance), first, Need::Code).place;
         let span_there = Span {
             event: origin.event,
             cgroup,
@@ -202,24 +217,25 @@ impl<R: RecordSource> Resolver<R> {
     }
 
     fn add_kernel_samples(&mut self, wait: bool) {
-        if !self.in_kernel.is_empty() {
+        if !self.in_kernel.is_empty() || !self.walked.in_kernel.is_empty() {
             self.load_kernel(wait);
         }
+        self.add_kernel_stacks();
         while let Some(kernel) = &mut self.kernel
             && let Some((address, sample)) = self.in_kernel.pop()
         {
-            let place = kernel.in_kernel(&mut self.builder, address, false).place;
+            let place = kernel.in_kernel(&mut self.builder, address, Need::Code).place;
             self.builder.add_sample(place, sample);
         }
     }
 
-    /// What has been at `address` since the time `first`. With `decode`, its instruction too.
-    fn end(&mut self, pid: u32, address: u64, first: u64, decode: bool) -> End {
+    /// What has been at `address` since the time `first`.
+    fn end(&mut self, pid: u32, address: u64, first: u64, need: Need) -> End {
         if is_kernel(address) {
             self.load_kernel(true);
         }
         if let Some(kernel) = self.kernel.as_mut().filter(|_| is_kernel(address)) {
-            return kernel.in_kernel(&mut self.builder, address, decode);
+            return kernel.in_kernel(&mut self.builder, address, need);
         }
         let Some(mapping) = self.host.spaces.find(pid, address, first) else {
             let why = match pid {
@@ -249,7 +265,7 @@ impl<R: RecordSource> Resolver<R> {
                 offset,
             );
         };
-        binary.at_offset(&mut self.builder, FileOffset(offset), decode)
+        binary.at_offset(&mut self.builder, FileOffset(offset), need)
     }
 
     fn make_room(&mut self) {
@@ -269,6 +285,7 @@ impl<R: RecordSource> Resolver<R> {
     /// Completes and returns what has been added so far, and goes on with `next`.
     pub fn cut(&mut self, next: Builder) -> Builder {
         self.add_kernel_samples(true);
+        self.walked = Walked::default();
         let mut done = std::mem::replace(&mut self.builder, next);
         self.jit.finish(&mut done);
         let chosen = self.detail.choose(&done, 0..done.snapshot.functions.len() as u32);

@@ -26,6 +26,7 @@ pub mod spaces;
 mod spans;
 mod symbols;
 mod targets;
+pub mod unwind;
 
 use std::collections::HashSet;
 

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result};
 
 use super::binary::Binary;
-use super::code::{Code, End, Sampled};
+use super::code::{Code, End, Need, Sampled};
 use super::contents::{Contents, Parts};
 use super::kernel::Kernel;
 use super::root::{self, Root};
@@ -146,7 +146,7 @@ pub fn resolve(
     let mut samples = Vec::from_iter(&import.profile.samples);
     samples.sort_unstable_by_key(|(key, _)| **key);
     for (&(event, cgroup, point), weight) in samples {
-        let (cgroup, place) = (resolver.cgroup(cgroup), resolver.end(point, false).place);
+        let (cgroup, place) = (resolver.cgroup(cgroup), resolver.end(point, Need::Code).place);
         resolver.builder.add_sample(
             place,
             Sample { event, cgroup, hits: weight.hits, period: weight.period, ..Sample::default() },
@@ -157,7 +157,7 @@ pub fn resolve(
     for (&((event, cgroup), from, to, shape), outcomes) in all {
         let (cgroup, ends) = (
             resolver.cgroup(cgroup),
-            [resolver.end(from, spans::needs_code(shape)), resolver.end(to, false)],
+            [resolver.end(from, spans::need(shape)), resolver.end(to, Need::Code)],
         );
         let implied = branches::only_kind(import.branch_types[event as usize]);
         spans::add(&mut resolver.builder, (event, cgroup), ends, shape, implied, *outcomes);
@@ -189,7 +189,7 @@ impl Resolver<'_> {
         )
     }
 
-    fn end(&mut self, point: Point, decode: bool) -> End {
+    fn end(&mut self, point: Point, need: Need) -> End {
         match point {
             Point::Unmapped(address) => End::unnamed(
                 &mut self.builder,
@@ -197,7 +197,7 @@ impl Resolver<'_> {
                 "the recording has no mapping there",
                 address,
             ),
-            Point::Kernel(address) => self.in_kernel(address, decode),
+            Point::Kernel(address) => self.in_kernel(address, need),
             Point::File(file, offset) => {
                 if !self.files.contains_key(&file) {
                     let found = self.open(file);
@@ -205,7 +205,7 @@ impl Resolver<'_> {
                 }
                 match self.files.get_mut(&file) {
                     Some(Ok(binary)) => {
-                        binary.at_offset(&mut self.builder, FileOffset(offset), decode)
+                        binary.at_offset(&mut self.builder, FileOffset(offset), need)
                     }
                     missing => End::in_object(
                         missing.and_then(|it| it.as_ref().err().copied()).unwrap_or(0),
@@ -257,13 +257,13 @@ impl Resolver<'_> {
             .filter(|kernel| kernel.object(start).1 == start || kernel.start(start) == Some(start))
     }
 
-    fn in_kernel(&mut self, address: u64, decode: bool) -> End {
+    fn in_kernel(&mut self, address: u64, need: Need) -> End {
         if let Some(running) = self.running.take() {
             self.kernel = self.if_recorded(running).map(Sampled::new);
         }
         let profile = &self.import.profile;
         match &mut self.kernel {
-            Some(kernel) => kernel.in_kernel(&mut self.builder, address, decode),
+            Some(kernel) => kernel.in_kernel(&mut self.builder, address, need),
             None => {
                 let why = "its symbols are known only to root, on the same host, until it reboots";
                 let object = Object {

@@ -2,13 +2,18 @@
 
 use agent_common::branches::shape;
 
-use super::code::End;
+use super::code::{End, Need};
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{BranchKind, Outcomes, Span};
 
-/// Whether the kind of branch has to come from its instruction.
-pub fn needs_code(shape: u64) -> bool {
-    shape == BranchKind::Unknown as u64
+/// Of the start of a span. A probe's condition, and a kind that was not recorded, come from its
+/// instruction.
+pub fn need(shape: u64) -> Need {
+    if [BranchKind::Unknown as u64, shape::PROBED].contains(&shape) {
+        Need::Instruction
+    } else {
+        Need::Code
+    }
 }
 
 /// `implied` is the kind of every branch of the event, if it recorded only one kind.

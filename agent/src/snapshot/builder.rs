@@ -1,12 +1,13 @@
 //! Collects the parts of a snapshot, and stores each of them once.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 
 use foldhash::HashMap;
 
 use super::{
     Cgroup, Count, Flow, Frame, Function, Object, Outcomes, Place, Position, Sample, Site,
-    Snapshot, Source, Span, Stack, Tally,
+    Snapshot, Source, Span, Stack, TRUNCATED, Tally,
 };
 
 /// A field such as an address has no end of values, and memory has.
@@ -109,6 +110,32 @@ impl Builder {
             place,
             position: None,
         })
+    }
+
+    /// The site at the root of a stack that was cut short.
+    pub fn truncated(&mut self) -> u32 {
+        let object = self.object(Object { path: TRUNCATED.into(), ..Object::default() });
+        self.site(Place { object, function: None, offset: 0 })
+    }
+
+    /// Gives the samples whose stacks were lost one that is only a cut, so that both add up alike.
+    pub fn mark_lost_stacks(&mut self) {
+        let mut lost: BTreeMap<(u32, u32), [u64; 2]> = BTreeMap::new();
+        for sample in &self.snapshot.samples {
+            let [hits, period] = lost.entry((sample.event, sample.cgroup)).or_default();
+            (*hits, *period) = (*hits + sample.hits, period.saturating_add(sample.period));
+        }
+        for stack in &self.snapshot.stacks {
+            let [hits, period] = lost.entry((stack.event, stack.cgroup)).or_default();
+            (*hits, *period) =
+                (hits.saturating_sub(stack.hits), period.saturating_sub(stack.period));
+        }
+        for ((event, cgroup), [hits, period]) in lost.into_iter().filter(|(_, [hits, _])| *hits > 0)
+        {
+            let site = self.truncated();
+            let frame = self.frame(Frame { site, caller: None });
+            self.add_stack(Stack { event, cgroup, frame, hits, period });
+        }
     }
 
     pub fn frame(&mut self, frame: Frame) -> u32 {

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const X86: bool = cfg!(target_arch = "x86_64");
+/// `THREAD_SIZE`, without KASAN.
+const KERNEL_STACK: u32 = 16 << 10;
 
 // Kinds, from include/uapi/linux/btf.h.
 const STRUCT: u32 = 4;
@@ -142,6 +144,7 @@ fn look_up(btf: &Btf, cgroup_v1: bool) -> Result<Offsets> {
     let (task, css_set) = (structure("task_struct")?, structure("css_set")?);
     let (cgroup, css) = (structure("cgroup")?, structure("cgroup_subsys_state")?);
     let (node, pid, upid) = (structure("kernfs_node")?, structure("pid")?, structure("upid")?);
+    let memory = structure("mm_struct")?;
     let ancestor_ids = cgroup.field("ancestor_ids");
     Ok(Offsets {
         task_cgroups: task.field("cgroups")?,
@@ -158,6 +161,23 @@ fn look_up(btf: &Btf, cgroup_v1: bool) -> Result<Offsets> {
         task_comm: task.field("comm")?,
         task_compat: task.field("thread_info")?
             + structure("thread_info")?.field(if X86 { "status" } else { "flags" })?,
+        task_memory: task.field("mm")?,
+        task_stack: task.field("stack")?,
+        // On arm64 it is `tp_value`, the first field of `uw`.
+        task_thread_pointer: task.field("thread")?
+            + structure("thread_struct")?.field(if X86 { "fsbase" } else { "uw" })?,
+        task_signal_stack: task.field("sas_ss_sp")?,
+        task_signal_stack_size: task.field("sas_ss_size")?,
+        memory_start_code: memory.field("start_code")?,
+        memory_start_stack: memory.field("start_stack")?,
+        stack_user_registers: match btf.find(ENUM, "bpf_func_id")?.constant("BPF_FUNC_task_pt_regs")
+        {
+            Ok(_) => 0,
+            Err(_) => {
+                KERNEL_STACK.max(rustix::param::page_size() as u32)
+                    - word(structure("pt_regs")?.entry, 2)
+            }
+        },
         registers_syscall: structure("pt_regs")?.field(if X86 {
             "orig_ax"
         } else {

@@ -14,6 +14,8 @@ struct Mapping {
 
 // SAFETY: a mapping belongs to the whole process, and is reached only through atomics.
 unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
     fn new(file: impl AsFd, length: usize, access: ProtFlags, flags: MapFlags) -> io::Result<Self> {

@@ -3,6 +3,7 @@
 mod annotation;
 mod diff;
 mod report;
+mod stacks;
 
 use std::io::{self, Write};
 
@@ -11,6 +12,7 @@ use serde::{Serialize, Serializer};
 pub use self::annotation::annotations;
 pub use self::diff::diff;
 pub use self::report::{interval, report};
+pub use self::stacks::callers;
 
 pub fn write_line(out: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
     // The serializer writes a few bytes at a time, which is too slow through a trait object.

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::{Each, Pairs, write_line};
+use super::{Each, Pairs, stacks, write_line};
+use crate::analysis::calls::Calls;
 use crate::analysis::{branches, breakdowns, counters, functions};
 use crate::render::report::pods_by_path;
 use crate::snapshot::{BranchKind, Datum, Flow, Place, Pod, Snapshot};
@@ -174,6 +175,8 @@ struct Report<'a, C, F> {
     duration_ns: u64,
     cgroups: C,
     functions: F,
+    #[serde(flatten)]
+    stacks: Option<stacks::Stacks<'a>>,
     breakdowns: Vec<Breakdown<'a>>,
     histograms: Vec<Breakdown<'a>>,
     branches: Vec<Branch<'a>>,
@@ -200,6 +203,7 @@ pub fn report(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     });
     let (not_measured, keyed) = (counters::not_measured(snapshot), breakdowns::all(snapshot));
     let pods = pods_by_path(snapshot);
+    let calls = Calls::new(snapshot);
     let report = Report {
         host: &snapshot.host,
         kernel: &snapshot.kernel,
@@ -207,6 +211,7 @@ pub fn report(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         duration_ns: snapshot.duration_ns,
         cgroups: Each(rows.iter().map(|row| cgroup(snapshot, pods.get(row.path).copied(), row))),
         functions: Each(functions),
+        stacks: stacks::summary(snapshot, &calls),
         breakdowns: keyed
             .iter()
             .filter(|row| !row.values.is_empty())

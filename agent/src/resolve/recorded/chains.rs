@@ -6,9 +6,9 @@
 use std::collections::HashMap;
 
 use super::Resolver;
-use crate::resolve::code::End;
+use crate::resolve::code::Need;
 use crate::snapshot::perf_data::Point;
-use crate::snapshot::{Frame, Snapshot, Stack, TRUNCATED};
+use crate::snapshot::{Frame, Snapshot, Stack};
 
 /// The C library seldom keeps frame pointers, so its own start-up code stands for `_start`.
 const ROOTS: &[&str] = &[
@@ -66,14 +66,13 @@ impl Resolver<'_> {
     fn innermost_frame(&mut self, chain: &[Point], known: &mut HashMap<Point, u32>) -> Option<u32> {
         let site = |&point: &Point| {
             *known.entry(point).or_insert_with(|| {
-                let place = self.end(point, false).place;
+                let place = self.end(point, Need::Site).place;
                 self.builder.site(place)
             })
         };
         let mut sites: Vec<_> = chain.iter().map(site).collect();
         if !is_whole(&self.builder.snapshot, &sites) {
-            let place = End::unnamed(&mut self.builder, TRUNCATED, "", 0).place;
-            sites.push(self.builder.site(place));
+            sites.push(self.builder.truncated());
         }
         let add = |caller, site| Some(self.builder.frame(Frame { site, caller }));
         sites.into_iter().rev().fold(None, add)
