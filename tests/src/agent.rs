@@ -67,6 +67,8 @@ pub fn assert_fails(command: &mut Command, status: i32, phrases: &[&str]) {
 /// A trace that has attached.
 pub struct Trace {
     pub process: Process,
+    /// Its standard error, up to the line that starts with `tracing`.
+    pub said: String,
     stdout: File,
     stderr: BufReader<ChildStderr>,
 }
@@ -87,7 +89,7 @@ impl Trace {
         while !said.lines().any(|line| line.starts_with("tracing")) {
             assert!(stderr.read_line(&mut said).unwrap() > 0, "{said}from {command:?}");
         }
-        Self { process, stdout, stderr }
+        Self { process, said, stdout, stderr }
     }
 
     /// Waits for it to succeed. Returns its standard output and the rest of its standard error.

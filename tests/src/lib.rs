@@ -3,6 +3,8 @@
 pub mod agent;
 pub mod cgroup;
 pub mod crafted;
+pub mod daemon;
+pub mod kubelet;
 pub mod perf_event;
 pub mod real;
 pub mod rig;
@@ -25,6 +27,19 @@ pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{}from {command:?}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Tries until `attempt` gives something. A loaded machine may take long, but not for ever.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = std::time::Instant::now();
+    loop {
+        if let Some(found) = attempt() {
+            return found;
+        }
+        assert!(start.elapsed().as_secs() < 60, "waited in vain for {what}");
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
 }
 
 /// Splits a command line at its blanks. Single quotes keep blanks in a word.

@@ -1,6 +1,7 @@
 //! Cgroup identity: which hierarchy, which subtrees, and what each id is called.
 
 pub mod hierarchy;
+pub mod memory;
 pub mod pods;
 pub mod selection;
 pub mod temporary;

@@ -1,6 +1,6 @@
 //! The path of each cgroup id: scanned once, then kept up from the kernel's notices.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agent_common::{CgroupId, Owner};
+use foldhash::{HashMap, HashSet};
 
 use super::selection::Subtree;
 use super::{is_within, join, parent};
@@ -30,7 +31,7 @@ impl Tree {
         Self {
             subtrees: subtrees.to_vec(),
             tops: subtrees.iter().map(|subtree| subtree.path.clone()).zip(0..).collect(),
-            paths: HashMap::new(),
+            paths: HashMap::default(),
             removed: VecDeque::new(),
             appeared: Vec::new(),
         }
@@ -38,7 +39,9 @@ impl Tree {
 
     /// Learns every cgroup that exists. Returns the index and id of each subtree's top.
     pub fn scan(&mut self) -> Vec<(usize, CgroupId)> {
-        let mut tops = Vec::new();
+        // Those that it does not find went while notices were being lost.
+        let (mut tops, mut unseen) = (Vec::new(), HashSet::from_iter(self.paths.keys().copied()));
+        self.removed.iter().for_each(|(_, id)| _ = unseen.remove(id));
         for (index, Subtree { directory, path }) in self.subtrees.clone().into_iter().enumerate() {
             let Ok(top) = fs::metadata(&directory) else { continue };
             tops.push((index, CgroupId(top.ino())));
@@ -47,6 +50,7 @@ impl Tree {
                 if let Some(ancestor) =
                     fs::metadata(directory).ok().filter(|other| other.dev() == top.dev())
                 {
+                    unseen.remove(&CgroupId(ancestor.ino()));
                     self.paths.insert(CgroupId(ancestor.ino()), path.into());
                 }
             }
@@ -62,9 +66,11 @@ impl Tree {
                         unvisited.push((CgroupId(child.ino()), child.path(), join(&path, &name)));
                     }
                 }
+                unseen.remove(&id);
                 self.add_selected(id, path.into());
             }
         }
+        unseen.into_iter().for_each(|id| self.removed(id));
         tops
     }
 
@@ -115,6 +121,10 @@ impl Tree {
         while let Some((_, id)) = self.removed.pop_front_if(|(when, _)| when.elapsed() > AFTERLIFE)
         {
             self.paths.remove(&id);
+        }
+        if self.paths.len() * 8 < self.paths.capacity() {
+            self.paths.shrink_to_fit();
+            self.removed.shrink_to_fit();
         }
     }
 

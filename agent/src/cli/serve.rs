@@ -9,15 +9,17 @@ use clap::{Arg, Args};
 
 use super::measure::{self, Measure};
 use super::snapshot::StateDir;
-use super::trace::{Signals, parse_duration};
+use super::trace::{Signals, binary_destination, parse_duration};
 use super::{privilege, say};
 use crate::collect::events::KernelTrial;
 use crate::collect::plan::Plan;
 use crate::recording::Recording;
 use crate::resolve::Detail;
-use crate::serve::history::{Bounds, History};
+use crate::serve::export::{self, Extract, Subject};
+use crate::serve::history::{self, Bounds, History};
 use crate::serve::series::Series;
 use crate::serve::{self, Server, connections};
+use crate::snapshot::file;
 
 /// A prime, as in `trace`.
 const DEFAULT_FREQUENCY: u64 = 19;
@@ -38,7 +40,7 @@ pub struct Serve {
     /// Record no call stacks
     #[arg(long)]
     no_stacks: bool,
-    /// The address and port for HTTP; :PORT is on every IPv4 address, and [::]:PORT on every address
+    /// The address and port for HTTP; :PORT is on every address
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9742", value_parser = parse_address)]
     listen: SocketAddr,
     /// Let the network have profiles and snapshots, with the bearer token in this file
@@ -61,6 +63,9 @@ pub struct Serve {
     /// The least time for which a removed cgroup keeps its series
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_duration)]
     linger: Duration,
+    /// At the end, also save what the history has of this run as one snapshot
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
 }
 
 /// `AGENT_` and the option's name. An empty variable is as none, since templates leave many.
@@ -77,7 +82,7 @@ pub fn with_variable(arg: Arg) -> Arg {
 fn parse_address(text: &str) -> Result<SocketAddr> {
     let text = text.trim().trim_start_matches("http://").trim_end_matches('/');
     let address = match text {
-        _ if text.starts_with(':') => format!("0.0.0.0{text}"),
+        _ if text.starts_with(':') => format!("[::]{text}"),
         _ if text.parse::<u16>().is_ok() => format!("127.0.0.1:{text}"),
         _ => text.to_lowercase().replace("localhost:", "127.0.0.1:"),
     };
@@ -106,12 +111,19 @@ fn parse_bytes(text: &str) -> Result<u64> {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
+        let destination = self.output.as_deref().map(binary_destination).transpose()?;
+        let (directory, start) = (self.state.state_dir.clone(), history::ago(Duration::ZERO));
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().max_blocking_threads(2).build()?;
         let served = runtime.block_on(self.serve());
         // An export that is under way is not waited for.
         runtime.shutdown_background();
-        served
+        served?;
+        destination.map_or(Ok(()), |destination| {
+            let everyone = Extract::new(Subject::default(), u64::MAX);
+            let snapshot = export::history(&directory, None, start, everyone)?;
+            destination.write(|out| file::write(&snapshot, out))
+        })
     }
 
     fn open_history(&self) -> Result<Option<History>> {
@@ -135,6 +147,10 @@ impl Serve {
     }
 
     async fn serve(mut self) -> Result<()> {
+        ensure!(
+            self.output.is_none() || self.history_size > 0,
+            "-o is made from the history, and --history-size 0 keeps none"
+        );
         let pmus = measure::host_pmus();
         self.measure.set_defaults(DEFAULT_FREQUENCY, !self.no_stacks);
         let request = self.measure.request(&pmus)?;
@@ -146,7 +162,9 @@ impl Serve {
                 .with_context(|| format!("cannot read the token in {}", path.display()))
         });
         let (token, history) = (token.transpose()?, self.open_history()?);
-        let listener = connections::bind_network(self.listen).await?;
+        let listener = connections::bind_network(self.listen).with_context(|| {
+            format!("cannot listen on {}; give --listen another address or port", self.listen)
+        })?;
         let address = listener.local_addr()?;
 
         let plan = Plan::new(&request, &mut KernelTrial::new(&request.selection.subtrees, &pmus)?)?;

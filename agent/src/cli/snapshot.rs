@@ -7,7 +7,7 @@ use clap::Args;
 use super::input::say_notes;
 use super::say;
 use super::trace::{binary_destination, parse_duration};
-use crate::serve::export::{self, Subject};
+use crate::serve::export::{self, Extract, Subject};
 use crate::serve::{self, client, history};
 use crate::snapshot::file;
 
@@ -55,7 +55,7 @@ impl Snapshot {
             None
         });
         let subject = Subject { cgroup: self.cgroup, pod: self.pod };
-        let snapshot = export::history(directory, unsaved, since, subject)?;
+        let snapshot = export::history(directory, unsaved, since, Extract::new(subject, u64::MAX))?;
         say_notes(&snapshot);
         destination.write(|out| file::write(&snapshot, out))
     }

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::fs::{self, File, Permissions};
 use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use axum::Router;
 use axum::http::{HeaderMap, Request, header};
 use axum::serve::Listener;
@@ -17,15 +18,18 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use rustix::net::sockopt::set_ipv6_v6only;
 use subtle::ConstantTimeEq;
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::history;
 
 const MOST_CONNECTIONS: usize = 128;
-/// When there are that many, one that is this old makes way for the next.
+/// Connections that wait in the kernel. With [`GRACE`], the last has its turn in two seconds.
+const BACKLOG: u32 = 1024;
+/// When no more may be open, one that is this old makes way for the next.
 const GRACE: Duration = Duration::from_millis(250);
 /// For the one request of a connection, and its answer.
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -33,7 +37,7 @@ const TRUSTED_LIFETIME: Duration = Duration::from_secs(600);
 /// Bytes of a request's headers, and of an answer that wait in the agent.
 const BUFFER: usize = 16 << 10;
 /// The kernel would let each grow to megabytes, and charge them to the agent.
-const SOCKET_BUFFER: usize = 128 << 10;
+const SOCKET_BUFFER: u32 = 128 << 10;
 
 /// How far a request may go. Each handler gets it as an extension.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -79,21 +83,24 @@ pub fn read_token(path: &std::path::Path) -> Result<Arc<[u8]>> {
     Ok(token.into())
 }
 
-pub async fn bind_network(address: std::net::SocketAddr) -> Result<TcpListener> {
-    let mut bound = TcpListener::bind(address).await;
-    // On a host with IPv6 turned off, every address means every IPv4 address.
-    let lacks_ipv6 = |error: &io::Error| error.raw_os_error() == Some(libc::EAFNOSUPPORT);
-    if address.ip().is_unspecified() && bound.as_ref().is_err_and(lacks_ipv6) {
-        bound = TcpListener::bind((std::net::Ipv4Addr::UNSPECIFIED, address.port())).await;
-    }
-    let listener = bound.with_context(|| {
-        format!("cannot listen on {address}; give --listen another address and port")
-    })?;
+pub fn bind_network(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => match TcpSocket::new_v6() {
+            // On a kernel without IPv6, every address is every IPv4 address.
+            Err(_) if address.ip().is_unspecified() => {
+                return bind_network((Ipv4Addr::UNSPECIFIED, address.port()).into());
+            }
+            socket => socket.and_then(|it| Ok(set_ipv6_v6only(&it, false).map(|()| it)?))?,
+        },
+    };
+    socket.set_reuseaddr(true)?;
     // Each connection inherits these.
-    rustix::net::sockopt::set_socket_send_buffer_size(&listener, SOCKET_BUFFER)?;
-    rustix::net::sockopt::set_socket_recv_buffer_size(&listener, BUFFER)?;
-    rustix::net::sockopt::set_tcp_nodelay(&listener, true)?;
-    Ok(listener)
+    socket.set_send_buffer_size(SOCKET_BUFFER)?;
+    socket.set_recv_buffer_size(BUFFER as u32)?;
+    socket.set_nodelay(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
 }
 
 /// The caller has the directory's lock, so a socket that is there was left by a dead daemon.
@@ -101,10 +108,10 @@ pub fn bind_socket(directory: &File) -> io::Result<UnixListener> {
     let path = history::socket_path(directory);
     let _ = fs::remove_file(&path);
     // Nobody can connect before it listens, by when only its owner may.
-    let socket = tokio::net::UnixSocket::new_stream()?;
+    let socket = UnixSocket::new_stream()?;
     socket.bind(&path)?;
     fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-    socket.listen(MOST_CONNECTIONS as u32)
+    socket.listen(BACKLOG)
 }
 
 struct Connection {

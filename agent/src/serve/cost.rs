@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use aya::programs::{ProgramFd, loaded_programs};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::cgroup::memory;
 use crate::render::metrics::{Family, labels, seconds};
 
 const DESCRIPTORS: &str = "/proc/self/fdinfo";
@@ -18,7 +19,7 @@ pub struct Cost {
     programs: Vec<ProgramFd>,
 }
 
-/// The number on a line such as `memlock: 4096` or `VmRSS: 12 kB`.
+/// The number on a line such as `memlock: 4096`.
 fn field(text: &str, name: &str) -> Option<u64> {
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
     value.split_whitespace().next()?.parse().ok()
@@ -33,7 +34,7 @@ impl Cost {
             maps.extend(field(&info, "map_id").zip(field(&info, "memlock")));
             ids.extend(field(&info, "prog_id"));
         }
-        // Without CAP_SYS_ADMIN, the first step fails and so would each later one.
+        // Without CAP_SYS_ADMIN, the list is one error after another.
         let own =
             loaded_programs().take(1 << 16).flatten().filter(|it| ids.contains(&it.id().into()));
         let programs = own.filter_map(|program| program.fd().ok()).collect();
@@ -64,9 +65,8 @@ impl Cost {
         let cpu = clock_gettime(ClockId::ProcessCPUTime);
         family("process_cpu_seconds_total", "User and system CPU time of the agent's process.")
             .write_one(out, Some(seconds(cpu.tv_sec as u64 * 1_000_000_000 + cpu.tv_nsec as u64)));
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
         family("process_resident_memory_bytes", "Resident memory of the agent's process.")
-            .write_one(out, field(&status, "VmRSS").map(|kibibytes| kibibytes << 10));
+            .write_one(out, memory::resident());
         family("process_open_fds", "Open file descriptors.")
             .write_one(out, fs::read_dir(DESCRIPTORS).ok().map(Iterator::count));
         let started = self.started.duration_since(SystemTime::UNIX_EPOCH).ok();

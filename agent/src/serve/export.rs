@@ -5,12 +5,16 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, bail, ensure};
 
 use super::history::{self, Entry};
 use crate::analysis::narrow;
+use crate::cgroup::memory::{self, Limits};
 use crate::snapshot::merge::Merger;
 use crate::snapshot::{Snapshot, file};
+
+/// Memory that is not worth a look at the limits.
+const SMALL: u64 = 4 << 20;
 
 /// Whose part is wanted. With neither, everyone's.
 #[derive(Default)]
@@ -26,15 +30,25 @@ pub struct Extract {
     is_found: bool,
     /// Why the last snapshot that did not have the subject was left out.
     absence: Option<Error>,
+    /// The resident memory at the start, and by how much that may grow.
+    memory: (u64, u64),
+    limits: Limits,
 }
 
 impl Extract {
-    pub fn new(subject: Subject) -> Self {
-        Self { subject, merger: Merger::default(), is_found: false, absence: None }
+    pub fn new(subject: Subject, most_bytes: u64) -> Self {
+        let (memory, limits) = ((memory::resident().unwrap_or(0), most_bytes), Limits::find());
+        Self { subject, merger: Merger::default(), is_found: false, absence: None, memory, limits }
     }
 
     pub fn add(&mut self, mut snapshot: Snapshot) -> Result<()> {
         let narrowed = match &self.subject {
+            // The hint in an error takes longer than a merge, so one is enough.
+            Subject { cgroup: Some(cgroup), .. }
+                if self.absence.is_some() && narrow::find_cgroup(&snapshot, cgroup).is_none() =>
+            {
+                return Ok(());
+            }
             Subject { cgroup: Some(cgroup), .. } => narrow::to_cgroup(&mut snapshot, cgroup),
             Subject { pod: Some(pod), .. } => narrow::to_pod(&mut snapshot, pod),
             _ => Ok(()),
@@ -44,6 +58,15 @@ impl Extract {
             Ok(()) => self.merger.add(&snapshot)?,
             Err(absence) => self.absence = Some(absence),
         }
+        // Under `kubectl exec` the limit is the daemon's too. A table that grows, and the writing
+        // of the result, each take about as much again.
+        let (start, most) = self.memory;
+        let grown = memory::resident().unwrap_or(0).saturating_sub(start);
+        ensure!(
+            grown < SMALL || grown < most.min(self.limits.room()),
+            "there is no memory for more than {} MiB of it; ask for less time, or for one pod or cgroup",
+            grown >> 20
+        );
         Ok(())
     }
 
@@ -60,7 +83,7 @@ pub fn history(
     directory: &Path,
     unsaved: Option<Snapshot>,
     since: i64,
-    subject: Subject,
+    mut extract: Extract,
 ) -> Result<Snapshot> {
     let mut entries = history::list(directory)
         .with_context(|| format!("cannot read the history in {}", directory.display()))?;
@@ -69,7 +92,7 @@ pub fn history(
     let current = unsaved.as_ref().map(|unsaved| unsaved.start_unix_ns);
     entries.retain(|entry| entry.end > since && Some(entry.start) != current);
 
-    let (mut extract, mut damaged, mut intervals) = (Extract::new(subject), Vec::new(), 0);
+    let (mut damaged, mut intervals) = (Vec::new(), 0);
     for name in entries.iter().map(Entry::name) {
         let read = match File::open(directory.join(&name)) {
             // It has just been pruned.

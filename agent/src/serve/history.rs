@@ -132,7 +132,8 @@ impl History {
         // power cut has damaged fails its checksum, and is left out.
         partial.persist(self.path.join(entry.name()))?;
         self.bytes += entry.bytes;
-        self.entries.push_back(entry);
+        // The clock may have been set back.
+        self.entries.insert(self.entries.partition_point(|other| *other < entry), entry);
         Ok(())
     }
 }

@@ -135,6 +135,8 @@ impl Shelf {
             _ => {}
         }
         self.publish();
+        drop(interval);
+        crate::sys::memory::trim();
     }
 
     fn publish(&self) {

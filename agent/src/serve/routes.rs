@@ -26,6 +26,8 @@ use crate::snapshot::{Snapshot, file};
 
 const DEFAULT_PROFILE: Duration = Duration::from_secs(30);
 const LONGEST_PROFILE: Duration = Duration::from_secs(300);
+/// What merging may add to the daemon's memory.
+const MOST_BYTES: u64 = 128 << 20;
 const INDEX: &str =
     "/metrics\n/healthz\n/debug/pprof/profile?seconds=N\n/snapshot?since=DURATION\n";
 
@@ -80,10 +82,10 @@ fn bad_request(error: Error) -> Refusal {
 }
 
 impl Wish {
-    fn subject(self) -> Result<Subject, Refusal> {
+    fn extract(self) -> Result<Extract, Refusal> {
         match (self.cgroup, self.pod) {
             (Some(_), Some(_)) => Err(bad_request(anyhow!("give cgroup or pod, but not both"))),
-            (cgroup, pod) => Ok(Subject { cgroup, pod }),
+            (cgroup, pod) => Ok(Extract::new(Subject { cgroup, pod }, MOST_BYTES)),
         }
     }
 }
@@ -157,7 +159,7 @@ async fn profile(
             LONGEST_PROFILE.as_secs()
         )));
     }
-    let (mut extract, end) = (Extract::new(wish.subject()?), Instant::now() + length);
+    let (mut extract, end) = (wish.extract()?, Instant::now() + length);
     let mut cuts = daemon.cut().await?;
     let mut until = None;
     loop {
@@ -194,10 +196,10 @@ async fn past(
     }
     let since = wish.since.as_deref().map_or(Ok(super::DEFAULT_SINCE), humantime::parse_duration);
     let since = history::ago(since.context("since is a time such as 10m").map_err(bad_request)?);
-    let (subject, directory) = (wish.subject()?, daemon.state_dir.clone());
+    let (extract, directory) = (wish.extract()?, daemon.state_dir.clone());
     let unsaved = daemon.unsaved().await?;
     Ok(move || {
-        export::history(&directory, unsaved.map(Arc::unwrap_or_clone), since, subject)
+        export::history(&directory, unsaved.map(Arc::unwrap_or_clone), since, extract)
             .map_err(not_found)
     })
 }

@@ -16,7 +16,7 @@ pub struct Usage {
     pub output: String,
 }
 
-fn map_bytes(pid: u32) -> u64 {
+pub fn map_bytes(pid: u32) -> u64 {
     let infos = fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();
     let maps = infos.filter_map(|info| {
         let info = fs::read_to_string(info.path()).ok()?;
