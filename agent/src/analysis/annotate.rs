@@ -1,23 +1,46 @@
 //! perf's annotate math: each instruction's share of its function and of its event.
 
+mod listing;
+#[cfg(test)]
+mod tests;
+
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::rc::Rc;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 
+pub use self::listing::{Instruction, listing};
 use super::branches::{Figures, Index};
-use super::disassemble::{decode, texts};
-use super::functions::{self, Weight};
+use super::functions::Weight;
 use super::percent;
+use super::subtrees::Part;
 use crate::names;
-use crate::snapshot::{BranchKind, Function, Place, Snapshot};
+use crate::snapshot::{BranchKind, Place, Snapshot};
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct PercentType {
     pub global: bool,
     pub hits: bool,
+}
+
+impl PercentType {
+    /// The default comes first.
+    pub const ALL: [Self; 4] = [
+        Self { global: false, hits: false },
+        Self { global: true, hits: false },
+        Self { global: false, hits: true },
+        Self { global: true, hits: true },
+    ];
+}
+
+impl fmt::Display for PercentType {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let scope = if self.global { "global" } else { "local" };
+        write!(formatter, "{scope} {}", if self.hits { "hits" } else { "period" })
+    }
 }
 
 impl FromStr for PercentType {
@@ -47,12 +70,9 @@ pub struct Histogram {
     branches: Rc<Index>,
 }
 
-pub struct Row {
-    pub offset: u64,
-    /// `None` where the snapshot has no code.
-    pub text: Option<String>,
-    pub is_jump_target: bool,
-    pub position: Option<u32>,
+/// What a histogram has for one instruction.
+#[derive(Clone, Copy, Default)]
+pub struct Mark {
     pub weight: Weight,
     pub branch: Option<Figures>,
     /// Of the block that the branch ends.
@@ -61,8 +81,14 @@ pub struct Row {
 
 /// In the order of the events, and then hottest first.
 pub fn histograms(snapshot: &Snapshot) -> Vec<Histogram> {
-    let totals = functions::totals(snapshot);
-    let (mut histograms, branches) = (HashMap::new(), Rc::new(Index::new(snapshot)));
+    histograms_in(snapshot, Part::whole(snapshot))
+}
+
+/// The same, with `part` taken as the whole.
+pub fn histograms_in(snapshot: &Snapshot, part: Part) -> Vec<Histogram> {
+    let mut totals = vec![Weight::default(); snapshot.events.len()];
+    part.samples.iter().for_each(|sample| totals[sample.event as usize] += sample);
+    let (mut histograms, branches) = (HashMap::new(), Rc::new(Index::new(snapshot, part)));
     let empty = |&(event, function): &(u32, u32)| {
         let (all, branches) = (totals[event as usize], branches.clone());
         Histogram {
@@ -74,7 +100,7 @@ pub fn histograms(snapshot: &Snapshot) -> Vec<Histogram> {
             branches,
         }
     };
-    for sample in &snapshot.samples {
+    for sample in part.samples {
         let Some(function) = sample.function else { continue };
         let histogram = histograms.entry((sample.event, function)).or_insert_with_key(empty);
         histogram.weight += sample;
@@ -82,7 +108,7 @@ pub fn histograms(snapshot: &Snapshot) -> Vec<Histogram> {
     }
     // A function can have branches and no sample.
     for key in
-        snapshot.edges.iter().filter_map(|edge| Some((edge.span.event, edge.span.from.function?)))
+        part.edges.iter().filter_map(|edge| Some((edge.span.event, edge.span.from.function?)))
     {
         histograms.entry(key).or_insert_with_key(empty);
     }
@@ -127,143 +153,41 @@ impl Histogram {
         if kind.hits { percent(part.hits, whole.hits) } else { percent(part.period, whole.period) }
     }
 
-    /// Every instruction of the function, or every sampled offset if there is no code.
-    pub fn rows(&self, snapshot: &Snapshot) -> Vec<Row> {
-        let function = &snapshot.functions[self.function as usize];
-        let mut rows = instructions(snapshot, self, function);
-        if rows.is_empty() {
-            rows.extend(self.by_offset.keys().map(|&offset| row(function, offset, None)));
-        }
+    pub fn offsets(&self) -> impl Iterator<Item = u64> {
+        self.by_offset.keys().copied()
+    }
+
+    /// The instructions of the function's listing that have samples or branch figures, by index.
+    pub fn marks(&self, snapshot: &Snapshot, listing: &[Instruction]) -> BTreeMap<usize, Mark> {
+        let mut marks = BTreeMap::<usize, Mark>::new();
         for (&offset, weight) in &self.by_offset {
             // An instruction owns the offsets up to the next one.
-            let owner = rows.partition_point(|row| row.offset <= offset).saturating_sub(1);
-            rows[owner].weight.hits += weight.hits;
-            rows[owner].weight.period += weight.period;
+            let owner = listing.partition_point(|it| it.offset <= offset).saturating_sub(1);
+            marks.entry(owner).or_default().weight += *weight;
         }
-        rows
-    }
-}
-
-fn row(function: &Function, offset: u64, text: Option<String>) -> Row {
-    let line = function.lines.partition_point(|line| line.offset <= offset).checked_sub(1);
-    let position = line.and_then(|line| function.lines[line].position);
-    Row {
-        offset,
-        text,
-        is_jump_target: false,
-        position,
-        weight: Weight::default(),
-        branch: None,
-        ipc: None,
-    }
-}
-
-fn instructions(snapshot: &Snapshot, histogram: &Histogram, function: &Function) -> Vec<Row> {
-    let architecture = snapshot.objects[function.object as usize].architecture();
-    let decoded = decode(architecture, function.address, &function.code);
-    let distance = |address: u64| address.wrapping_sub(function.address);
-    let name = |address| function.references.get(&(distance(address) as i64));
-    let targets: HashSet<_> =
-        decoded.iter().filter_map(|instruction| instruction.target).map(distance).collect();
-    let texts = texts(architecture, function.address, &function.code);
-    let rows = decoded.iter().zip(texts).enumerate().map(|(index, (instruction, mut text))| {
-        if let Some(target) = instruction.target.filter(|_| !text.starts_with(".inst")) {
-            text.truncate(text.rfind(' ').map_or(0, |space| space + 1));
-            text += &match name(target) {
-                _ if distance(target) < function.size => format!("{:#x}", distance(target)),
-                Some(name) => name.clone(),
-                None => format!("@{target:#x}"),
-            };
-        } else if let Some(name) = instruction.memory.and_then(name) {
-            text = format!("{text}  # {name}");
+        let function = &snapshot.functions[self.function as usize];
+        let candidates = if self.branches.is_empty() { &[] } else { listing };
+        for (index, &Instruction { offset, kind, .. }) in candidates.iter().enumerate() {
+            let place = Place { object: function.object, function: Some(self.function), offset };
+            let address = function.address.wrapping_add(offset);
+            let figures =
+                |kind| self.branches.figures(self.event, place, address, kind == BranchKind::Cond);
+            let Some(branch) = kind.and_then(figures) else { continue };
+            let mark = marks.entry(index).or_default();
+            mark.branch = Some(branch);
+            mark.ipc = branch.block.map(|(start, cycles)| {
+                let first = listing.partition_point(|earlier| earlier.offset < start);
+                (index + 1).saturating_sub(first) as f64 / cycles
+            });
         }
-        let branch = instruction.kind.and_then(|kind| {
-            let place = Place {
-                object: function.object,
-                function: Some(histogram.function),
-                offset: instruction.offset,
-            };
-            histogram.branches.figures(
-                histogram.event,
-                place,
-                function.address.wrapping_add(place.offset),
-                kind == BranchKind::Cond,
-            )
-        });
-        let ipc = branch.and_then(|branch| branch.block).map(|(start, cycles)| {
-            (index + 1).saturating_sub(decoded.partition_point(|earlier| earlier.offset < start))
-                as f64
-                / cycles
-        });
-        Row {
-            branch,
-            ipc,
-            is_jump_target: targets.contains(&instruction.offset),
-            ..row(function, instruction.offset, Some(text))
-        }
-    });
-    rows.collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::snapshot::{Architecture, Object, Sample};
-
-    fn snapshot() -> Snapshot {
-        let function = |name: &str| Function {
-            name: name.into(),
-            address: 0x1000,
-            size: 11,
-            // dec %rdi; jne back; call 0x1100; ret
-            code: vec![0x48, 0xff, 0xcf, 0x75, 0xfb, 0xe8, 0xf6, 0, 0, 0, 0xc3],
-            references: [(0x100, "puts@plt".into())].into(),
-            ..Function::default()
-        };
-        let sample = |(function, offset, hits, period)| Sample {
-            function,
-            offset,
-            hits,
-            period,
-            ..Sample::default()
-        };
-        let samples =
-            [(Some(0), 3, 1000, 656_092_000), (Some(0), 4, 60, 52), (Some(0), 0, 772, 478_559_456)];
-        let others = [(Some(1), 0, 1000, 1_000_000_000), (None, 0, 908, 185_379_789)];
-        Snapshot {
-            events: vec!["cycles".into()],
-            objects: vec![Object {
-                architecture: Architecture::X86_64.into(),
-                ..Object::default()
-            }],
-            functions: vec![function("shop::Cart::total(int)"), function("sum<shop::total>(int)")],
-            samples: samples.into_iter().chain(others).map(sample).collect(),
-            ..Snapshot::default()
-        }
+        marks
     }
 
-    /// The sums are those of `compute_flag+0x10` in a recording of AutoFDO's, and the shares perf's.
-    #[test]
-    fn the_four_percentages_are_perfs() {
-        let snapshot = snapshot();
-        let mut histograms = histograms(&snapshot);
-        keep_symbol(&snapshot, &mut histograms, "total").unwrap();
-        let [histogram] = &histograms[..] else { panic!("one function is called total") };
-        let jump = histogram.rows(&snapshot)[1].weight;
-        let shares = ["local-hits", "hits-global", "Local_Period", "period-global"]
-            .map(|kind| format!("{:.4}", histogram.percent(jump, kind.parse().unwrap())));
-        assert_eq!(shares, ["57.8603", "28.3422", "57.8232", "28.2794"]);
-    }
-
-    #[test]
-    fn targets_are_offsets_or_names() {
-        let snapshot = snapshot();
-        let rows = histograms(&snapshot)[0].rows(&snapshot);
-        let texts: Vec<_> =
-            rows.iter().map(|row| (row.text.as_deref().unwrap(), row.is_jump_target)).collect();
-        assert_eq!(
-            texts,
-            [("dec %rdi", true), ("jne 0x0", false), ("call puts@plt", false), ("ret", false)]
-        );
+    /// Every instruction of the function, or every sampled offset if there is no code.
+    pub fn rows(&self, snapshot: &Snapshot) -> Vec<(Instruction, Mark)> {
+        let listing = listing(snapshot, self.function, self.offsets());
+        let mut marks = self.marks(snapshot, &listing);
+        let mark = |(index, instruction)| (instruction, marks.remove(&index).unwrap_or_default());
+        listing.into_iter().enumerate().map(mark).collect()
     }
 }

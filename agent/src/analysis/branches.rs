@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
+use super::subtrees::Part;
 use crate::snapshot::{Flow, Outcomes, Place, Snapshot};
 
 /// What is known of one branch instruction.
@@ -32,12 +33,12 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn new(snapshot: &Snapshot) -> Self {
+    pub fn new(snapshot: &Snapshot, part: Part) -> Self {
         let mut index = Self::default();
-        for Flow { span, outcomes } in &snapshot.edges {
+        for Flow { span, outcomes } in part.edges {
             *index.edges.entry((span.event, span.from)).or_default() += *outcomes;
         }
-        for Flow { span, outcomes } in &snapshot.runs {
+        for Flow { span, outcomes } in part.runs {
             let Some((start, end)) = snapshot
                 .address(span.from)
                 .zip(snapshot.address(span.to))
@@ -69,6 +70,10 @@ impl Index {
             });
         }
         index
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.edges.is_empty() && self.coverage.is_empty()
     }
 
     /// The runs that passed through an address.

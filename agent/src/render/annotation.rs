@@ -3,18 +3,23 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
+use serde::Serialize;
 
 use super::table::{self, count, file_name, shorten};
 use super::{DIM, HEADING};
-use crate::analysis::annotate::{Histogram, PercentType, Row};
+use crate::analysis::annotate::{Histogram, Instruction, Mark, PercentType};
 use crate::analysis::branches::Figures;
 use crate::analysis::percent;
 use crate::names::printable;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Place, Position, Snapshot};
 
+const SOURCE: Style = AnsiColor::Blue.on_default();
 const BRANCH: Style = AnsiColor::Magenta.on_default();
 /// Instructions shown on each side of the hottest one.
 const AROUND_HOT_SPOT: usize = 10;
+/// perf's thresholds for colours, in percent.
+pub const HOT: f64 = 5.0;
+pub const WARM: f64 = 0.5;
 
 pub fn write(
     out: &mut dyn Write,
@@ -38,17 +43,16 @@ pub fn write_hot_spot(
     histogram: &Histogram,
 ) -> io::Result<()> {
     let rows = histogram.rows(snapshot);
-    let hottest = (0..rows.len()).max_by_key(|index| rows[*index].weight.period).unwrap_or(0);
+    let hottest = (0..rows.len()).max_by_key(|index| rows[*index].1.weight.period).unwrap_or(0);
     let near =
         hottest.saturating_sub(AROUND_HOT_SPOT)..rows.len().min(hottest + AROUND_HOT_SPOT + 1);
     write_rows(out, snapshot, "Hot spot in ", histogram, &rows[near], PercentType::default())
 }
 
-/// perf's thresholds.
 fn heat(percent: f64) -> Style {
     match percent {
-        5.0.. => AnsiColor::Red.on_default(),
-        0.5.. => AnsiColor::Green.on_default(),
+        HOT.. => AnsiColor::Red.on_default(),
+        WARM.. => AnsiColor::Green.on_default(),
         _ => Style::new(),
     }
 }
@@ -58,7 +62,7 @@ fn write_rows(
     snapshot: &Snapshot,
     title: &str,
     histogram: &Histogram,
-    rows: &[Row],
+    rows: &[(Instruction, Mark)],
     kind: PercentType,
 ) -> io::Result<()> {
     let function = &snapshot.functions[histogram.function as usize];
@@ -69,33 +73,24 @@ fn write_rows(
         printable(&function.name),
         printable(&object.path)
     )?;
-    writeln!(
-        out,
-        "  {DIM}{} samples, {:.2}% of {}; percentages are {} {}{DIM:#}",
-        count(histogram.weight.hits),
-        histogram.percent(histogram.weight, PercentType { global: true, ..kind }),
-        printable(&snapshot.events[histogram.event as usize]),
-        if kind.global { "global" } else { "local" },
-        if kind.hits { "hits" } else { "period" },
-    )?;
+    writeln!(out, "  {DIM}{}; percentages are {kind}{DIM:#}", summary(snapshot, histogram, kind))?;
     if !function.why_no_code.is_empty() {
         writeln!(out, "  {DIM}no code: {}{DIM:#}", printable(&function.why_no_code))?;
     }
     let mut shown = None;
-    for row in rows {
-        // Line 0 is the compiler's way to say that the code belongs to no one line.
-        let position =
-            row.position.filter(|position| snapshot.positions[*position as usize].line != 0);
-        if let Some(position) = position.filter(|position| shown != Some(*position)) {
-            shown = Some(position);
-            writeln!(out, "{:19}{}", "", source_line(snapshot, position))?;
+    for (row, mark) in rows {
+        if let Some(line) = SourceLine::unless_shown(snapshot, row, &mut shown) {
+            let source = format!("{}  {}", line.place, line.text);
+            write!(out, "{:19}{SOURCE}{}{SOURCE:#}", "", source.trim_end())?;
+            line.inlining.iter().try_for_each(|note| write!(out, "  {DIM}({note}){DIM:#}"))?;
+            writeln!(out)?;
         }
-        let percent = histogram.percent(row.weight, kind);
-        let share = if row.weight.hits == 0 { String::new() } else { format!("{percent:.2}") };
+        let percent = histogram.percent(mark.weight, kind);
+        let share = if mark.weight.hits == 0 { String::new() } else { format!("{percent:.2}") };
         let (style, arrow) = (heat(percent), if row.is_jump_target { '>' } else { ' ' });
         let text = printable(row.text.as_deref().unwrap_or_default());
         let line = format!("{share:>8} {:>#7x} {arrow}   {text}", row.offset);
-        match branch_note(row) {
+        match branch_note(mark) {
             Some(note) => writeln!(out, "{style}{line:56}{style:#} {BRANCH}{note}{BRANCH:#}")?,
             None => writeln!(out, "{style}{}{style:#}", line.trim_end())?,
         }
@@ -103,8 +98,25 @@ fn write_rows(
     Ok(())
 }
 
-fn branch_note(row: &Row) -> Option<String> {
-    let Figures { executed, outcomes, cycles, .. } = row.branch?;
+/// The function at a place, or why there is none.
+pub fn name(snapshot: &Snapshot, Place { object, function, .. }: Place) -> String {
+    printable(&match function {
+        Some(function) => snapshot.functions[function as usize].name.clone(),
+        None => format!("[unnamed: {}]", snapshot.objects[object as usize].why_unnamed),
+    })
+}
+
+pub fn summary(snapshot: &Snapshot, histogram: &Histogram, kind: PercentType) -> String {
+    format!(
+        "{} samples, {:.2}% of {}",
+        count(histogram.weight.hits),
+        histogram.percent(histogram.weight, PercentType { global: true, ..kind }),
+        printable(&snapshot.events[histogram.event as usize]),
+    )
+}
+
+pub fn branch_note(mark: &Mark) -> Option<String> {
+    let Figures { executed, outcomes, cycles, .. } = mark.branch?;
     let taken = match executed {
         Some(hits) if outcomes.probed > 0 => {
             format!("taken {:.2}% of {} probed", percent(outcomes.taken, hits), count(hits))
@@ -117,33 +129,41 @@ fn branch_note(row: &Row) -> Option<String> {
         .map(|_| format!("predicted {:.2}%", percent(outcomes.predicted, outcomes.taken)));
     let timing = [
         cycles.map(|cycles| format!("{cycles:.1} cycles")),
-        row.ipc.map(|ipc| format!("IPC {ipc:.2}")),
+        mark.ipc.map(|ipc| format!("IPC {ipc:.2}")),
     ];
     Some(
         [Some(taken), predicted].into_iter().chain(timing).flatten().collect::<Vec<_>>().join(", "),
     )
 }
 
-fn source_line(snapshot: &Snapshot, position: u32) -> String {
-    const SOURCE: Style = AnsiColor::Blue.on_default();
-    let position = &snapshot.positions[position as usize];
-    let source = &snapshot.sources[position.source as usize];
-    let mut line = format!("{SOURCE}{}:{}", printable(file_name(&source.path)), position.line);
-    if let Some(text) = source.lines.get(&position.line) {
-        line += &format!("  {}", printable(&text.trim_start().replace('\t', " ")));
+/// The printable parts of the line that stands above the instructions that came from it.
+#[derive(Serialize)]
+pub struct SourceLine {
+    /// The file's name and the line's number.
+    pub place: String,
+    pub text: String,
+    pub inlining: Option<String>,
+}
+
+impl SourceLine {
+    /// `shown` is the position of the line before, and becomes that of this one.
+    pub fn unless_shown(
+        snapshot: &Snapshot,
+        instruction: &Instruction,
+        shown: &mut Option<u32>,
+    ) -> Option<Self> {
+        let index = instruction.position.filter(|position| *shown != Some(*position))?;
+        // Line 0 is the compiler's way to say that the code belongs to no one line.
+        let position = Some(&snapshot.positions[index as usize]).filter(|it| it.line != 0)?;
+        *shown = Some(index);
+        let source = |position: &Position| &snapshot.sources[position.source as usize];
+        let place = |position| {
+            format!("{}:{}", printable(file_name(&source(position).path)), position.line)
+        };
+        let text = source(position).lines.get(&position.line).map_or("", |text| text.trim_start());
+        let inlining = snapshot.inlining(position).last().map(|(_, call)| {
+            format!("{}, inlined at {}", printable(&shorten(&position.inlined, 60)), place(call))
+        });
+        Some(Self { place: place(position), text: printable(&text.replace('\t', " ")), inlining })
     }
-    line += &format!("{SOURCE:#}");
-    if let Some((_, call)) = snapshot.inlining(position).last() {
-        let (name, file) = (
-            shorten(&position.inlined, 60),
-            file_name(&snapshot.sources[call.source as usize].path),
-        );
-        line += &format!(
-            "  {DIM}({}, inlined at {}:{}){DIM:#}",
-            printable(&name),
-            printable(file),
-            call.line
-        );
-    }
-    line
 }

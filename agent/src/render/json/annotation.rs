@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::{Each, Pairs, write_line};
-use crate::analysis::annotate::{Histogram, PercentType, Row};
+use crate::analysis::annotate::{self, Histogram, Mark, PercentType};
 use crate::snapshot::{Position, Snapshot};
 
 #[derive(Serialize)]
@@ -50,13 +50,17 @@ struct BranchFigures {
     probed: bool,
 }
 
-fn instruction<'a>(snapshot: &'a Snapshot, histogram: &Histogram, row: Row) -> Instruction<'a> {
+fn instruction<'a>(
+    snapshot: &'a Snapshot,
+    histogram: &Histogram,
+    (row, mark): (annotate::Instruction, Mark),
+) -> Instruction<'a> {
     let position = row.position.map(|position| &snapshot.positions[position as usize]);
     let source = |position: &Position| &snapshot.sources[position.source as usize];
     let file = |position| Some(source(position).path.as_str()).filter(|path| !path.is_empty());
     let line = |position: &Position| Some(position.line).filter(|line| *line != 0);
     let inlining = position.into_iter().flat_map(|position| snapshot.inlining(position));
-    let percent = |global, hits| histogram.percent(row.weight, PercentType { global, hits });
+    let percent = |global, hits| histogram.percent(mark.weight, PercentType { global, hits });
     Instruction {
         offset: row.offset,
         file: position.and_then(file),
@@ -69,20 +73,20 @@ fn instruction<'a>(snapshot: &'a Snapshot, histogram: &Histogram, row: Row) -> I
                 call_line: line(call),
             })
             .collect(),
-        hits: row.weight.hits,
-        period: row.weight.period,
+        hits: mark.weight.hits,
+        period: mark.weight.period,
         percent: Percent {
             local_hits: percent(false, true),
             global_hits: percent(true, true),
             local_period: percent(false, false),
             global_period: percent(true, false),
         },
-        branch: row.branch.map(|branch| BranchFigures {
+        branch: mark.branch.map(|branch| BranchFigures {
             executed: branch.executed,
             taken: branch.outcomes.taken,
             mispredicted: branch.outcomes.known_mispredicted(),
             cycles: branch.cycles,
-            ipc: row.ipc,
+            ipc: mark.ipc,
             probed: branch.outcomes.probed > 0,
         }),
         text: row.text,

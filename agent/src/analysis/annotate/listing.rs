@@ -1,0 +1,62 @@
+//! A function's instructions as people read them, whatever was sampled.
+
+use std::collections::HashSet;
+
+use crate::analysis::disassemble::{decode, texts};
+use crate::snapshot::{BranchKind, Snapshot};
+
+#[derive(Default)]
+pub struct Instruction {
+    pub offset: u64,
+    /// `None` where the snapshot has no code.
+    pub text: Option<String>,
+    pub kind: Option<BranchKind>,
+    /// The offset that a direct branch leads to, if that is in the function.
+    pub target: Option<u64>,
+    pub is_jump_target: bool,
+    pub position: Option<u32>,
+}
+
+/// Where there is no code, each of the `sampled` offsets stands for an instruction. They ascend.
+pub fn listing(
+    snapshot: &Snapshot,
+    function: u32,
+    sampled: impl IntoIterator<Item = u64>,
+) -> Vec<Instruction> {
+    let function = &snapshot.functions[function as usize];
+    let at = |offset| {
+        let line = function.lines.partition_point(|line| line.offset <= offset).checked_sub(1);
+        let position = line.and_then(|line| function.lines[line].position);
+        Instruction { offset, position, ..Instruction::default() }
+    };
+    let architecture = snapshot.objects[function.object as usize].architecture();
+    let decoded = decode(architecture, function.address, &function.code);
+    if decoded.is_empty() {
+        return sampled.into_iter().map(at).collect();
+    }
+    let distance = |address: u64| address.wrapping_sub(function.address);
+    let name = |address| function.references.get(&(distance(address) as i64));
+    let targets: HashSet<_> =
+        decoded.iter().filter_map(|instruction| instruction.target).map(distance).collect();
+    let texts = texts(architecture, function.address, &function.code);
+    let instructions = decoded.iter().zip(texts).map(|(instruction, mut text)| {
+        if let Some(target) = instruction.target.filter(|_| !text.starts_with(".inst")) {
+            text.truncate(text.rfind(' ').map_or(0, |space| space + 1));
+            text += &match name(target) {
+                _ if distance(target) < function.size => format!("{:#x}", distance(target)),
+                Some(name) => name.clone(),
+                None => format!("@{target:#x}"),
+            };
+        } else if let Some(name) = instruction.memory.and_then(name) {
+            text = format!("{text}  # {name}");
+        }
+        Instruction {
+            text: Some(text),
+            kind: instruction.kind,
+            target: instruction.target.map(distance).filter(|target| *target < function.size),
+            is_jump_target: targets.contains(&instruction.offset),
+            ..at(instruction.offset)
+        }
+    });
+    instructions.collect()
+}
