@@ -195,7 +195,7 @@ impl Files {
         let lineage: Vec<_> =
             std::iter::successors(Some(pid), |pid| host.parent(*pid)).take(4).collect();
         let mut is_it = |file: &Handle| is_the_file(file, region.file, host);
-        let mut roots = Vec::new();
+        let (mut roots, refusals) = (Vec::new(), self.reader.refusals());
         for (pid, directory) in
             lineage.into_iter().filter_map(|pid| Some((pid, process::directory(pid)?)))
         {
@@ -209,6 +209,8 @@ impl Files {
             if let Some(file) = linked.find(&mut is_it) {
                 return Some((file, root));
             }
+            // Its path would lead to the same file system, and cost the root its other paths.
+            (self.reader.refusals() == refusals).then_some(())?;
             roots.push(root);
         }
         // Any root will do, since the file's identity is checked.

@@ -91,11 +91,12 @@ impl<R: RecordSource> Resolver<R> {
             self.host.list(unlisted);
             lineage = self.host.spaces.lineage(pid);
         }
+        // This holds its root, in which its files can be found if it goes while they are opened.
+        self.jit.meet(pid, &self.host.spaces, &mut self.files);
         for mapping in lineage.mappings.iter().filter(|mapping| files::has_file(&mapping.region)) {
             self.make_room();
             self.files.get(pid, mapping, &mut self.host);
         }
-        self.jit.meet(pid, &self.host.spaces, &mut self.files);
     }
 
     /// Adds an interval. No later one has anything from before `end`.

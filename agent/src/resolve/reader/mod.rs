@@ -47,7 +47,9 @@ struct State {
     link: Option<Link>,
     balances: HashMap<Account, Balance>,
     epoch: u32,
-    has_refused: bool,
+    refusals: u64,
+    /// Those that a snapshot has been told of.
+    noted: u64,
 }
 
 /// The default one makes its calls itself, and waits for as long as they take.
@@ -117,7 +119,7 @@ impl Reader {
                 false => state.ask(account, place, request),
             });
             if answer.is_some() || state.is_spent(account) {
-                state.has_refused |= answer.is_none();
+                state.refusals += u64::from(answer.is_none());
                 return answer.ok_or(Silent);
             }
             log::warn!(
@@ -145,11 +147,20 @@ impl Reader {
         self.0.borrow().as_ref().map_or(0, |state| state.epoch)
     }
 
+    pub fn refusals(&self) -> u64 {
+        self.0.borrow().as_ref().map_or(0, |state| state.refusals)
+    }
+
     /// For a snapshot, if anything was refused since the last one.
     pub fn take_note(&self) -> Option<String> {
-        std::mem::take(&mut self.0.borrow_mut().as_mut()?.has_refused).then(|| {
-            let seconds = PATIENCE.as_secs();
-            format!("a file system did not answer for {seconds} s, so names or lines are missing")
-        })
+        let refusals = self.refusals();
+        (std::mem::replace(&mut self.0.borrow_mut().as_mut()?.noted, refusals) != refusals).then(
+            || {
+                let seconds = PATIENCE.as_secs();
+                format!(
+                    "a file system did not answer for {seconds} s, so names or lines are missing"
+                )
+            },
+        )
     }
 }

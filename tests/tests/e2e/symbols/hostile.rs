@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::fuse::{Fuse, in_private_mounts};
 use super::jit::{container, line, unnamed};
-use super::{build_c, run};
+use super::{await_holding, build_c, run};
 use crate::pause;
 
 const TEN_GIGABYTES: u64 = 10 << 30;
@@ -126,7 +126,7 @@ pub fn a_sparse_program_of_ten_gigabytes_costs_no_memory() {
         fs::File::options().write(true).open(&app).unwrap().set_len(TEN_GIGABYTES).unwrap();
         let trace = Trace::start(&format!("--cgroup {cgroup} --sample cpu-clock:u"));
         output(cgroup.adopt(&mut command(&app)));
-        await_release(&trace, "app");
+        await_holding(&trace, "app", false);
         let status = fs::read_to_string(format!("/proc/{}/status", trace.process.0.id())).unwrap();
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
         assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 200 << 10, "{peak}");
@@ -137,16 +137,6 @@ pub fn a_sparse_program_of_ten_gigabytes_costs_no_memory() {
     }
 }
 
-fn holds(trace: &Trace, name: &str) -> bool {
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", trace.process.0.id())).unwrap().flatten();
-    descriptors.filter_map(|link| fs::read_link(link.path()).ok()).any(|file| file.ends_with(name))
-}
-
-/// Waits until the agent is done with a file.
-fn await_release(trace: &Trace, name: &str) {
-    assert!((0..600).any(|_| !(pause(50), holds(trace, name)).1), "{name} is still open");
-}
-
 pub fn a_file_that_shrinks_keeps_the_names_that_were_read() {
     let (cgroup, scratch) = (Cgroup::default(), Scratch::default());
     let (app, debug) = (format!("{scratch}/app"), format!("{scratch}/app.debug"));
@@ -155,7 +145,7 @@ pub fn a_file_that_shrinks_keeps_the_names_that_were_read() {
     let trace = Trace::start(&format!("--cgroup {cgroup} -o {scratch}/s"));
     let steps = format!("exec={app} spin=300 wait split=300");
     let mut workload = Workload::start(&cgroup, &steps);
-    assert!((0..600).any(|_| (pause(50), holds(&trace, "app.debug")).1));
+    await_holding(&trace, "app.debug", true);
     pause(500);
     fs::File::options().write(true).open(&debug).unwrap().set_len(100).unwrap();
     workload.finish();

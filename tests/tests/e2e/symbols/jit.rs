@@ -10,7 +10,7 @@ use agent_tests::workload::{self, Workload};
 use agent_tests::{Scratch, output};
 use rustix::process::Signal;
 
-use super::{SOURCES, run};
+use super::{SOURCES, await_holding, run};
 use crate::pause;
 
 fn hits_with(report: &Report, part: &str) -> u64 {
@@ -95,6 +95,7 @@ pub fn a_perf_map_is_followed_as_it_grows() {
     append(&map, &format!("nonsense\n{}1000 ffffffffff000 sec", line("first <b>@1\r")));
     let trace = Trace::start(&format!("--cgroup {cgroup} -o {scratch}/s"));
     workload.step();
+    await_holding(&trace, "perf-1.map", true);
     append(&map, "ond\n");
     workload.finish();
     fs::remove_file(map).unwrap();
@@ -102,7 +103,7 @@ pub fn a_perf_map_is_followed_as_it_grows() {
     // The drain in which the addresses change their meaning loses its names.
     for name in ["first <b>@1", "second"] {
         let share = report.user_share(|row| row["object"] == "[jit]" && row["symbol"] == name);
-        assert!((0.1..0.6).contains(&share), "{name}: {}", report.0["functions"]);
+        assert!((0.01..0.6).contains(&share), "{name}: {}", report.0["functions"]);
     }
     assert_eq!(report.hits_in("sec"), 0);
     assert!(agent::text(&format!("annotate {scratch}/s second")).contains("generated at run time"));

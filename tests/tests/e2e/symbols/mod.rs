@@ -5,6 +5,9 @@ mod fuse;
 mod hostile;
 mod jit;
 
+use std::fs;
+
+use agent_tests::agent::Trace;
 use agent_tests::{Scratch, command, output};
 
 use self::formats::*;
@@ -36,11 +39,21 @@ fn run(line: &str) {
     output(&mut command(line));
 }
 
+/// Waits until the agent has a file of this name open, or has none.
+#[track_caller]
+fn await_holding(trace: &Trace, name: &str, wanted: bool) {
+    let holds = || {
+        let all = fs::read_dir(format!("/proc/{}/fd", trace.process.0.id())).unwrap().flatten();
+        all.filter_map(|link| fs::read_link(link.path()).ok()).any(|file| file.ends_with(name))
+    };
+    assert!((0..600).any(|_| (crate::pause(50), holds() == wanted).1), "{name}: not {wanted}");
+}
+
 /// Builds a copy of app.c, both in `scratch`. Returns the program's path.
 fn build_c(scratch: &Scratch, name: &str, options: &str) -> String {
     let source = format!("{scratch}/app.c");
-    if !std::fs::exists(&source).unwrap() {
-        std::fs::copy(format!("{SOURCES}/app.c"), &source).unwrap();
+    if !fs::exists(&source).unwrap() {
+        fs::copy(format!("{SOURCES}/app.c"), &source).unwrap();
     }
     run(&format!("gcc -O1 -g -Wall -Wextra -Werror {options} {source} -o {scratch}/{name}"));
     format!("{scratch}/{name}")
