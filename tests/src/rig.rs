@@ -41,6 +41,10 @@ pub enum Feature {
     BranchRecords,
     /// Those that `--probe-branches` can use.
     Breakpoints,
+    /// A release archive, unpacked where `AGENT_TEST_RELEASE` says.
+    Release,
+    /// What `cargo install --git` has put where `AGENT_TEST_INSTALLED` says.
+    Installed,
 }
 
 fn has_word(file: &str, word: &str) -> bool {
@@ -125,6 +129,8 @@ impl Feature {
             Self::Recordings => Path::new(&recordings()).join("westmere.perf.data").exists(),
             Self::BranchRecords => Self::Pmu.is_present() && doctor_finds("branch-records"),
             Self::Breakpoints => doctor_finds("breakpoints"),
+            Self::Release => std::env::var_os("AGENT_TEST_RELEASE").is_some(),
+            Self::Installed => std::env::var_os("AGENT_TEST_INSTALLED").is_some(),
             Self::Kcore => Path::new("/proc/kcore").exists(),
         }
     }

@@ -1,13 +1,14 @@
-//! Builds the programs that the end-to-end tests run.
+//! Builds the agent that is released, and the programs that test that very binary.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::tools;
 
-#[derive(Clone, Copy, Eq, PartialEq)]
+#[derive(Clone, Copy, Eq, PartialEq, ValueEnum)]
 pub enum Architecture {
     Amd64,
     Arm64,
@@ -23,6 +24,13 @@ impl Architecture {
             Self::Arm64 => "arm64",
         }
     }
+
+    pub fn triple(self) -> &'static str {
+        match self {
+            Self::Amd64 => "x86_64-unknown-linux-gnu",
+            Self::Arm64 => "aarch64-unknown-linux-gnu",
+        }
+    }
 }
 
 pub struct Programs {
@@ -35,35 +43,51 @@ pub fn target(sh: &Shell) -> PathBuf {
     sh.current_dir().join(sh.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+/// For a second build of the agent's own crate, whose speed does not matter.
+pub const UNOPTIMISED: &str = "--config=profile.release.package.agent.opt-level=0";
+
 /// All builds use the release profile, so that they share their work and guests are quick.
-fn release<'a>(cargo: Cmd<'a>, subcommand: &str) -> Cmd<'a> {
-    cargo.args([subcommand, "--release", "--locked", "--workspace", "--bins"])
+fn cargo<'a>(sh: &'a Shell, subcommand: &str, architecture: Architecture) -> Result<Cmd<'a>> {
+    let arguments = [subcommand, "--quiet", "--release", "--locked"];
+    Ok(match architecture {
+        Architecture::Amd64 => cmd!(sh, "cargo {arguments...}"),
+        Architecture::Arm64 => {
+            tools::apt(sh, &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
+            tools::cargo_with_std_source(sh)?
+                .args(arguments)
+                .args(["--target", architecture.triple(), "-Zbuild-std"])
+                .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+        }
+    })
+}
+
+/// Runs `cargo`, and returns where it put the program `name`.
+fn executable(cargo: Cmd, name: &str, rustc_flags: &[&str]) -> Result<PathBuf> {
+    let cargo = cargo.arg("--message-format=json-render-diagnostics").args(rustc_flags);
+    let messages = cargo.read()?;
+    let messages =
+        messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    messages
+        .filter(|message| message["target"]["name"] == name)
+        .find_map(|message| Some(message["executable"].as_str()?.into()))
+        .with_context(|| format!("cargo built no {name}"))
 }
 
 pub fn unit_tests(sh: &Shell) -> Result<()> {
-    Ok(release(cmd!(sh, "cargo --quiet"), "test").arg("--lib").run()?)
+    let cargo = cargo(sh, "test", Architecture::HOST)?;
+    Ok(cargo.args([UNOPTIMISED, "--workspace", "--bins", "--lib"]).run()?)
+}
+
+/// The static binary. Only the last step differs, so the libraries are those of every other build.
+pub fn agent(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
+    eprintln!("building the agent for {}", architecture.debian_name());
+    let cargo = cargo(sh, "rustc", architecture)?.args(["--package=agent", "--bin=agent"]);
+    executable(cargo, "agent", &["--", "-Ctarget-feature=+crt-static"])
 }
 
 pub fn programs(sh: &Shell, architecture: Architecture) -> Result<Programs> {
-    let cargo = match architecture {
-        Architecture::Amd64 => release(cmd!(sh, "cargo --quiet"), "build"),
-        Architecture::Arm64 => {
-            tools::apt(sh, &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
-            release(tools::cargo_with_std_source(sh)?.arg("--quiet"), "build")
-                .args(["--exclude=xtask", "--target=aarch64-unknown-linux-gnu", "-Zbuild-std"])
-                .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
-                // This build only feeds an emulator, and takes half as long so.
-                .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")
-        }
-    };
-    eprintln!("building for {}", architecture.debian_name());
-    let messages = cargo.args(["--test=e2e", "--message-format=json-render-diagnostics"]).read()?;
-    let mut messages =
-        messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let e2e = messages
-        .find(|message| message["target"]["name"] == "e2e" && message["executable"].is_string());
-    let e2e = PathBuf::from(
-        e2e.as_ref().and_then(|it| it["executable"].as_str()).context("cargo built no e2e")?,
-    );
-    Ok(Programs { directory: e2e.ancestors().nth(2).context("e2e is not in deps")?.into(), e2e })
+    let directory = agent(sh, architecture)?.parent().context("it is in no directory")?.into();
+    // An integration test brings its package's programs. The workspace decides the libraries' features.
+    let cargo = cargo(sh, "build", architecture)?.args(["--workspace", "--test=e2e"]);
+    Ok(Programs { directory, e2e: executable(cargo, "e2e", &[])? })
 }

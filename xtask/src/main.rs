@@ -1,9 +1,15 @@
-//! Set-up, BPF build, tests, VMs and benchmarks: `cargo xtask --help`.
+//! Set-up, BPF build, tests, VMs, benchmarks and releases: `cargo xtask --help`.
 
 mod bpf;
 mod build;
+mod debian;
 mod guest;
+mod image;
+mod install;
 mod kernels;
+mod licences;
+mod node;
+mod release;
 mod rigs;
 mod tools;
 mod web;
@@ -17,6 +23,7 @@ use clap::builder::PossibleValuesParser;
 use xshell::{Shell, cmd};
 
 use crate::build::Architecture;
+use crate::release::Release;
 
 #[derive(Parser)]
 enum Task {
@@ -45,6 +52,17 @@ enum Task {
     },
     /// Remake the committed BPF objects
     BuildEbpf,
+    /// Make the release archives, in target/dist
+    Dist {
+        /// Repeatable
+        #[arg(long, default_values = ["amd64", "arm64"])]
+        arch: Vec<Architecture>,
+    },
+    /// Make the container image, as an archive in target/dist
+    Image {
+        #[arg(long, default_value = "amd64")]
+        arch: Architecture,
+    },
 }
 
 /// A shell at the top of the workspace.
@@ -72,6 +90,14 @@ fn main() -> Result<()> {
             Ok(tools::as_root(&sh, &[], soak).arg(duration).run()?)
         }
         Task::BuildEbpf => bpf::build(&sh),
+        Task::Dist { arch } => arch.into_iter().try_for_each(|architecture| {
+            println!("{}", Release::make(&sh, architecture)?.archive.display());
+            Ok(())
+        }),
+        Task::Image { arch } => {
+            println!("{}", image::of_agent(&sh, &Release::make(&sh, arch)?)?.display());
+            Ok(())
+        }
     }
 }
 
@@ -102,7 +128,6 @@ fn test(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<()> {
     bpf::check_fresh(sh)?;
     if only.is_empty() && filter.is_none() {
         lint(sh)?;
-        build::unit_tests(sh)?;
     }
     let failed = rigs::run(sh, only, filter)?;
     ensure!(failed.is_empty(), "tests failed on: {}", failed.join(", "));

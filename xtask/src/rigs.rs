@@ -6,16 +6,20 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::build::Architecture::{self, Amd64, Arm64};
-use crate::build::Programs;
-use crate::guest::Guest;
-use crate::{build, tools};
+use crate::guest::{Build, Guest};
+use crate::node::Node;
+use crate::release::Release;
+use crate::{build, install, tools};
 
-const HOST_OFFERS: &str = "Root,Native,Tools,TwoCpus,Breakpoints";
+const HOST_OFFERS: &str = "Root,Native,Tools,TwoCpus,Breakpoints,Release,Installed";
+const NODE: &str = "kubernetes";
+/// The one test that needs the work of `cargo install`.
+const INSTALL_TEST: &str = "install::what_cargo_installs_from_git_traces";
 
 struct Rig {
     name: &'static str,
     guest: Guest,
-    /// Besides `Root` and `Guest`. tests/src/rig.rs says what the names mean.
+    /// Besides `Root`, `Guest` and `Release`. tests/src/rig.rs says what the names mean.
     offers: &'static str,
     /// The tests that run by default, by a part of their name.
     tests: &'static [&'static str],
@@ -72,15 +76,31 @@ const GUESTS: &[Rig] = &[
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    ["host"].into_iter().chain(GUESTS.iter().map(|rig| rig.name))
+    ["host", NODE].into_iter().chain(GUESTS.iter().map(|rig| rig.name))
 }
+
+fn build(sh: &Shell, architecture: Architecture) -> Result<Build> {
+    let programs = build::programs(sh, architecture)?;
+    Ok(Build { programs, release: Release::make(sh, architecture)? })
+}
+
+/// A guest's name, and what runs it and tells whether it passed.
+type Job<'a> = (&'static str, Box<dyn FnOnce(&Shell) -> Result<bool> + Send + 'a>);
 
 /// Runs the rigs in `only`, or all of them. Returns those on which a test failed.
 pub fn run(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<Vec<&'static str>> {
     let is_chosen = |name: &str| only.is_empty() || only.iter().any(|chosen| chosen == name);
-    let host = build::programs(sh, Architecture::HOST)?;
+    let outside = sh.create_temp_dir()?;
+    // It comes first, so that in a clean clone it is what builds the libraries.
+    let installed = (is_chosen("host") && INSTALL_TEST.contains(filter.unwrap_or("")))
+        .then(|| install::from_git(sh, &outside.path().join("cargo")))
+        .transpose()?;
+    let host = &build(sh, Architecture::HOST)?;
+    if only.is_empty() && filter.is_none() {
+        build::unit_tests(sh)?;
+    }
     // Every build has the same tests, so the host's can list them.
-    let e2e = &host.e2e;
+    let e2e = &host.programs.e2e;
     let listing = cmd!(sh, "{e2e} --list").read()?;
     let all: Vec<_> = listing.lines().filter_map(|line| line.strip_suffix(": test")).collect();
     anyhow::ensure!(
@@ -93,11 +113,15 @@ pub fn run(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<Vec<&'st
         let mut variables = tools::for_host(sh)?;
         println!("rig host");
         variables.push(format!("AGENT_TEST_OFFERS={HOST_OFFERS}"));
+        let release = outside.path().join("release");
+        host.release.unpack(sh, &release)?;
+        variables.push(format!("AGENT_TEST_RELEASE={}", release.display()));
+        variables.extend(installed.map(|root| format!("AGENT_TEST_INSTALLED={}", root.display())));
         failed.extend(
             tools::as_root(sh, &variables, e2e).args(filter).quiet().run().err().map(|_| "host"),
         );
     }
-    let mut jobs = Vec::new();
+    let mut guests: Vec<(_, Vec<_>)> = Vec::new();
     for rig in GUESTS.iter().filter(|rig| is_chosen(rig.name)) {
         // A rig that is named runs whatever the filter asks for.
         let is_its = |test: &str| {
@@ -110,7 +134,7 @@ pub fn run(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<Vec<&'st
             .collect();
         if skipped.len() < all.len() {
             rig.guest.prepare(sh)?;
-            jobs.push((
+            guests.push((
                 rig,
                 ["--exact"]
                     .into_iter()
@@ -119,33 +143,29 @@ pub fn run(sh: &Shell, only: &[String], filter: Option<&str>) -> Result<Vec<&'st
             ));
         }
     }
-    let has_arm64 = jobs.iter().any(|(rig, _)| rig.guest.architecture == Arm64);
-    let arm64 = has_arm64.then(|| build::programs(sh, Arm64)).transpose()?;
-    failed.extend(run_guests(jobs, |architecture| {
-        arm64.as_ref().filter(|_| architecture == Arm64).unwrap_or(&host)
-    })?);
+    let has_arm64 = guests.iter().any(|(rig, _)| rig.guest.architecture == Arm64);
+    let arm64 = has_arm64.then(|| build(sh, Arm64)).transpose()?;
+    let mut jobs: Vec<Job> = Vec::new();
+    if is_chosen(NODE) && filter.is_none() {
+        let node = Node::prepare(sh, host)?;
+        jobs.push((NODE, Box::new(move |sh| node.run(sh, NODE, host))));
+    }
+    for (Rig { name, guest, offers, .. }, arguments) in guests {
+        let build = arm64.as_ref().filter(|_| guest.architecture == Arm64).unwrap_or(host);
+        let offers = format!("Root,Guest,Release,{offers}");
+        jobs.push((name, Box::new(move |sh| guest.run(sh, name, build, &offers, &arguments))));
+    }
+    failed.extend(run_guests(jobs)?);
     Ok(failed)
 }
 
-/// Runs one guest on each of the host's CPUs, with the arguments of its tests.
-fn run_guests<'a>(
-    jobs: Vec<(&Rig, Vec<&str>)>,
-    programs: impl Fn(Architecture) -> &'a Programs + Sync,
-) -> Result<Vec<&'static str>> {
+/// Runs one guest on each of the host's CPUs.
+fn run_guests(jobs: Vec<Job>) -> Result<Vec<&'static str>> {
     let jobs = Mutex::new(jobs.into_iter());
     let work = || {
         let (sh, mut failed) = (crate::shell()?, Vec::new());
-        for (Rig { name, guest, offers, .. }, arguments) in
-            std::iter::from_fn(|| jobs.lock().ok()?.next())
-        {
-            let passed = guest.run(
-                &sh,
-                name,
-                programs(guest.architecture),
-                &format!("Root,Guest,{offers}"),
-                &arguments,
-            )?;
-            failed.extend((!passed).then_some(*name));
+        for (name, run) in std::iter::from_fn(|| jobs.lock().ok()?.next()) {
+            failed.extend((!run(&sh)?).then_some(name));
         }
         anyhow::Ok(failed)
     };

@@ -85,15 +85,16 @@ pub fn apt(sh: &Shell, packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn has_program(name: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|path| path.join(name).exists())
+/// Where a program is on `PATH`.
+pub fn find(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|path| path.join(name)).find(|path| path.exists())
 }
 
 /// The cache entry `name`, with packages of conda-forge in it.
 pub fn conda(sh: &Shell, name: &str, arguments: &[&str]) -> Result<PathBuf> {
     cached(sh, name, |prefix| {
         ensure!(
-            has_program("micromamba"),
+            find("micromamba").is_some(),
             "it comes from conda-forge: install micromamba (https://mamba.readthedocs.io), \
              put it on PATH, and run this again"
         );
@@ -106,7 +107,7 @@ pub fn for_host(sh: &Shell) -> Result<Vec<String>> {
     let mut packages = HOST_PACKAGES.to_vec();
     // Many have these from another source.
     for (program, package) in [("node", "nodejs"), ("javac", "default-jdk-headless")] {
-        packages.extend((!has_program(program)).then_some(package));
+        packages.extend(find(program).is_none().then_some(package));
     }
     apt(sh, &packages)?;
     let more = conda(sh, "test-tools", &["go-nocgo", "python=3.12"])?.join("bin");
@@ -139,7 +140,7 @@ pub fn cargo_with_std_source(sh: &Shell) -> Result<Cmd<'_>> {
         return Ok(cargo);
     }
     // A copy in the cache leaves the toolchain as it is, and works where rustup cannot download.
-    if has_program("micromamba") {
+    if find("micromamba").is_some() {
         let package = format!("rust-src={RUST}");
         let prefix = conda(sh, &format!("rust-src-{RUST}"), &["--no-deps", &package])?;
         return Ok(cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", prefix.join(LIBRARY)));

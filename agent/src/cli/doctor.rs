@@ -15,7 +15,7 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self) -> Result<()> {
         privilege::raise_limits();
-        let checks = doctor::examine(&measure::host_pmus(), privilege::can_trace());
+        let checks = doctor::examine(&measure::host_pmus(), privilege::refusal());
         let json = serde_json::json!({ "checks": checks });
         let text = |out: &mut dyn std::io::Write| render::doctor::write(out, &checks);
         self.format

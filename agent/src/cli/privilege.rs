@@ -1,20 +1,40 @@
 //! What the agent may do, and on whose behalf.
 
-use anyhow::{Result, ensure};
+use std::io::ErrorKind;
+
+use anyhow::{Result, anyhow};
 use rustix::process::{Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::event::Event;
+use crate::sys::perf::{PerfEvent, Target};
 use crate::sys::spawn::User;
 
-pub fn can_trace() -> bool {
+/// Why this process may not trace, if it may not.
+pub fn refusal() -> Option<&'static str> {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    held.contains(CapabilitySet::SYS_ADMIN)
-        || held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)
+    if held.contains(CapabilitySet::SYS_ADMIN) {
+        return None;
+    }
+    if !held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON) {
+        return Some(
+            "tracing needs root, or CAP_BPF and CAP_PERFMON: run it with sudo, or in a privileged container",
+        );
+    }
+    let clock = Event::cpu_clock().attr(0).unwrap_or_default();
+    let opened = PerfEvent::open(clock, Target::Thread(0), None);
+    opened.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied).then_some(
+        "perf events are refused despite CAP_PERFMON: on Debian and Ubuntu, set \
+         kernel.perf_event_paranoid to 2 or add CAP_SYS_ADMIN; in a container, check its seccomp profile",
+    )
+}
+
+pub fn can_trace() -> bool {
+    refusal().is_none()
 }
 
 pub fn require() -> Result<()> {
-    ensure!(can_trace(), "tracing needs root: run it with sudo, or in a privileged container");
-    Ok(())
+    refusal().map_or(Ok(()), |reason| Err(anyhow!(reason)))
 }
 
 /// The user who called `sudo`.

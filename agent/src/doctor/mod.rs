@@ -1,5 +1,7 @@
 //! Finds out what a host can do, by trying each thing.
 
+mod capabilities;
+
 use std::fs;
 use std::io;
 
@@ -57,7 +59,9 @@ struct Host<'a> {
     privileged: bool,
 }
 
-pub fn examine(pmus: &[Pmu], privileged: bool) -> Vec<Check> {
+/// `refusal` says why this process may not trace.
+pub fn examine(pmus: &[Pmu], refusal: Option<&str>) -> Vec<Check> {
+    let privileged = refusal.is_none();
     let host = Host { pmus, privileged };
     let as_root = |attempt: &dyn Fn() -> Finding| if privileged { attempt() } else { not_tried() };
     let kernel = Kernel::load();
@@ -75,7 +79,15 @@ pub fn examine(pmus: &[Pmu], privileged: bool) -> Vec<Check> {
             everything,
             "use a kernel built with CONFIG_DEBUG_INFO_BTF, as distributions' are",
         ),
-        ("privileges", host.privileges(), everything, "use sudo, or a privileged container"),
+        (
+            "privileges",
+            match refusal {
+                None => (Status::Present, "may load BPF programs and open perf events".into()),
+                Some(reason) => (Status::Absent, reason.into()),
+            },
+            everything,
+            "use sudo, or a privileged container",
+        ),
         (
             "cgroups",
             host.cgroups(),
@@ -88,7 +100,12 @@ pub fn examine(pmus: &[Pmu], privileged: bool) -> Vec<Check> {
             "--scope cgroup; hardware events then hold their counters all the time",
             "enable any controller in the root's cgroup.subtree_control, or name cgroups in the perf_event hierarchy",
         ),
-        ("tracefs", host.tracefs(), "tracepoints", "use a kernel built with CONFIG_EVENT_TRACING"),
+        (
+            "tracefs",
+            host.tracefs(),
+            "tracepoints",
+            "use a kernel built with CONFIG_EVENT_TRACING; without root, mount it at /sys/kernel/tracing",
+        ),
         (
             "pmu",
             host.pmu(),
@@ -141,7 +158,7 @@ pub fn examine(pmus: &[Pmu], privileged: bool) -> Vec<Check> {
             remedy: absent.then_some(remedy),
         }
     });
-    checks.into_iter().chain([lockdown()]).collect()
+    checks.into_iter().chain([capabilities::check(), lockdown()]).collect()
 }
 
 impl Host<'_> {
@@ -180,13 +197,6 @@ impl Host<'_> {
 
     fn btf(&self) -> Finding {
         finding(btf::read(false).map(|_| "it has every field that the programs read".into()))
-    }
-
-    fn privileges(&self) -> Finding {
-        match self.privileged {
-            true => (Status::Present, "may load BPF programs and open perf events".into()),
-            false => (Status::Absent, "not root, and without CAP_BPF and CAP_PERFMON".into()),
-        }
     }
 
     fn cgroups(&self) -> Finding {
