@@ -23,6 +23,7 @@ use crate::collect::plan::Plan;
 use crate::collect::probes::Prober;
 use crate::collect::{Collector, Interval};
 use crate::event::branches;
+use crate::resolve::reader::Reader;
 use crate::resolve::records::RecordSource;
 use crate::resolve::{Detail, Resolver};
 use crate::snapshot::Snapshot;
@@ -95,6 +96,8 @@ impl Recording {
             .map(|sampler| branches::only_kind(sampler.event.branch_types))
             .collect();
         let pods = Pods::follow(&plan.selection.pod_logs)?;
+        // Its process starts while the programs are loaded.
+        let reader = Reader::with_process(!heading.events.is_empty());
         let (mut collector, start) = Collector::start(plan)?;
         let system = rustix::system::uname();
         heading.host = system.nodename().to_string_lossy().into();
@@ -116,7 +119,7 @@ impl Recording {
         let (mappings, given, cuts) = (collector.mappings(), shared.clone(), sender.clone());
         let resolver = thread::Builder::new().name("resolver".into()).spawn(move || {
             let builder = Builder::new(given.heading.clone());
-            let resolver = Resolver::new(builder, mappings, detail, implied_kinds);
+            let resolver = Resolver::new(builder, mappings, reader, detail, implied_kinds);
             resolve(resolver, prober, queue, &given, &cuts)
         })?;
 

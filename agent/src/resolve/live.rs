@@ -55,11 +55,12 @@ impl<R: RecordSource> Resolver<R> {
     pub fn new(
         builder: Builder,
         records: R,
+        reader: Reader,
         detail: Detail,
         implied_kinds: Vec<Option<BranchKind>>,
     ) -> Self {
         let host = Host { records, spaces: Spaces::default() };
-        let files = Files::new(Reader::with_process(!builder.snapshot.events.is_empty()));
+        let files = Files::new(reader);
         Self {
             builder,
             detail,
