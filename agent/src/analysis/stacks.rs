@@ -77,6 +77,17 @@ fn outermost(nodes: &[Node]) -> Vec<bool> {
     }
 }
 
+/// Each function's own weight, and that with all that it calls.
+pub fn by_label(nodes: &[Node]) -> HashMap<u32, [Weight; 2]> {
+    let mut sums: HashMap<u32, [Weight; 2]> = HashMap::default();
+    for (node, is_outermost) in nodes.iter().zip(outermost(nodes)) {
+        let [own, total] = sums.entry(node.call.label).or_default();
+        *own += node.own;
+        *total += if is_outermost { node.total } else { Weight::default() };
+    }
+    sums
+}
+
 pub struct Cost {
     pub event: u32,
     pub cgroup: u32,
@@ -93,14 +104,8 @@ pub fn costs(snapshot: &Snapshot, calls: &Calls) -> Vec<Cost> {
     let mut all = Vec::new();
     for group in stacks.chunk_by(|a, b| (a.event, a.cgroup) == (b.event, b.cgroup)) {
         let nodes = calls::tree(snapshot, calls, group.iter().copied());
-        let mut sums: HashMap<u32, [Weight; 2]> = HashMap::default();
-        for (node, is_outermost) in nodes.iter().zip(outermost(&nodes)) {
-            let [own, total] = sums.entry(node.call.label).or_default();
-            *own += node.own;
-            *total += if is_outermost { node.total } else { Weight::default() };
-        }
         let (event, cgroup) = (group[0].event, group[0].cgroup);
-        all.extend(sums.into_iter().map(|(label, [own, total])| Cost {
+        all.extend(by_label(&nodes).into_iter().map(|(label, [own, total])| Cost {
             event,
             cgroup,
             label,
