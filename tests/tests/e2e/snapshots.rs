@@ -5,9 +5,12 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 
 use agent_tests::agent::{self, Report, Trace, assert_fails};
 use agent_tests::cgroup::Cgroup;
+use agent_tests::crafted::{self, Crafted, Frame, Position};
 use agent_tests::workload::{self, Workload};
 use agent_tests::{Scratch, output};
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+
+use crate::limits::limit;
 
 crate::tests! {
     a_snapshot_is_read_without_root_or_the_program: [Root],
@@ -17,6 +20,8 @@ crate::tests! {
     an_existing_file_is_replaced_whole_or_not_at_all: [Root],
     every_format_version_opens: [],
     a_damaged_snapshot_is_refused: [],
+    a_small_file_cannot_ask_for_much_memory: [Native],
+    a_small_file_cannot_ask_for_much_work: [Native],
 }
 
 /// A snapshot of each format version, with the JSON of its `report` and `annotate` at the time.
@@ -119,8 +124,8 @@ fn an_existing_file_is_replaced_whole_or_not_at_all() {
     let fail_long_writes = || {
         // SAFETY: ignoring a signal installs no handler.
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-        let limit = rustix::process::Rlimit { current: Some(20), maximum: Some(20) };
-        Ok(rustix::process::setrlimit(rustix::process::Resource::Fsize, limit)?)
+        let limit = Rlimit { current: Some(20), maximum: Some(20) };
+        Ok(setrlimit(Resource::Fsize, limit)?)
     };
     // SAFETY: the closure makes two system calls.
     let failed =
@@ -202,4 +207,78 @@ fn a_damaged_snapshot_is_refused() {
     }
     assert_fails(&mut agent::agent(&format!("report {scratch}/absent")), 1, &["No such file"]);
     assert_fails(&mut agent::agent(&format!("report {scratch}")), 1, &["directory"]);
+}
+
+/// The agent with 512 MiB of memory and 20 s of CPU time.
+fn capped(arguments: &str) -> std::process::Command {
+    let mut command = agent::agent(arguments);
+    limit(limit(&mut command, Resource::Data, 512 << 20), Resource::Cpu, 20);
+    command
+}
+
+fn a_small_file_cannot_ask_for_much_memory() {
+    let scratch = Scratch::default();
+    let file = format!("{scratch}/s");
+    // Empty functions, and tallies that have one empty value each.
+    for item in [&[10 << 3 | 2, 0][..], &[0x8a, 0x01, 2, 3 << 3 | 2, 0]] {
+        crafted::pack(&file, std::iter::repeat_n(&item.repeat(1 << 20)[..], 20));
+        assert!(fs::metadata(&file).unwrap().len() < 20_000);
+        assert_fails(&mut capped(&format!("report {file}")), 1, &["2 GiB of memory"]);
+    }
+
+    let counters = Vec::from_iter((0..4000).map(|index| index.to_string()));
+    Crafted::new("a", 0..1, &Vec::from_iter(counters.iter().map(String::as_str))).save(&file);
+    let mut many = Crafted::new("b", 0..1, &[]);
+    (0..20_000).for_each(|index| _ = many.cgroup(&format!("/{index}"), &[]));
+    many.save(&format!("{file}2"));
+    assert_fails(&mut capped(&format!("merge {file} {file}2 -o -")), 1, &["4000 counters"]);
+}
+
+fn a_small_file_cannot_ask_for_much_work() {
+    let scratch = Scratch::default();
+    let file = format!("{scratch}/s");
+    // Each of the cgroups has the one stack, and each of its frames has that much inlined.
+    let save = |name: &str, cgroups: u32, depth: usize, inlined: u32, more_frames: usize| {
+        let mut it = Crafted::new("node", 0..1, &[]);
+        it.cgroup("/", &[]).stack(&vec![name; depth], 1);
+        for cgroup in 1..cgroups {
+            it.cgroup(&format!("/{cgroup}"), &[]).sample(name, 0, 1);
+            it.snapshot.stacks.push(crafted::Stack { cgroup, ..it.snapshot.stacks[0].clone() });
+        }
+        let chain = (0..inlined).map(|at| Position { caller: Some(at), ..Position::default() });
+        it.snapshot.positions.extend(chain);
+        it.snapshot.sites[0].position = Some(inlined);
+        it.snapshot.frames.extend(vec![Frame::default(); more_frames]);
+        it.save(&file);
+    };
+    let refuses = |command: &str, phrase| {
+        assert_fails(&mut capped(&format!("{command} {file}")), 1, &[phrase])
+    };
+    save("f", 1, 32_769, 0, 0);
+    refuses("report", "32768 frames");
+    save("f", 1, 1, 100_000, 0);
+    refuses("annotate", "128 levels of inlining");
+    save("f", 1, 1, 127, 300_000);
+    refuses("report", "distinct calls");
+    let mut long = Crafted::new("node", 0..1, &[]);
+    (0..10_000).for_each(|index| _ = long.cgroup(&format!("/{index}"), &[]).sample("f", 0, 1));
+    long.snapshot.functions[0].name = "f".repeat(1 << 20);
+    long.save(&file);
+    refuses("report --format json", "8 GiB of text");
+    save(&"f".repeat(100), 3000, 16_384, 0, 0);
+    refuses("export --format folded", "4 GiB of text");
+
+    save("f", 20_000, 16_384, 0, 0);
+    refuses("export --format pprof", "--cgroup");
+    refuses("export --format flamegraph", "--cgroup");
+    for command in
+        ["report", "report --format json", "merge -o -", "export --format pprof --cgroup /7"]
+    {
+        output(&mut capped(&format!("{command} {file}")));
+    }
+    // Inlining makes these stacks two million calls deep.
+    save("f", 4000, 16_384, 127, 0);
+    assert!(
+        output(&mut capped(&format!("export --format flamegraph {file}"))).contains("left out")
+    );
 }
