@@ -1,4 +1,4 @@
-//! Every sample as a stack, so that an export of stacks has the totals of the report.
+//! Stacks for an export: one for every sample, so that its totals are the report's, and not too many.
 
 use std::borrow::Cow;
 
@@ -10,6 +10,32 @@ use crate::snapshot::{Frame, Object, Place, Sample, Site, Snapshot, Stack, TRUNC
 
 /// The frames of all stacks, each of which pprof's format and folded text spell out in full.
 const MOST_FRAMES: u64 = 1 << 28;
+
+/// The calls in the trees of all cgroups, each of which has its own.
+const MOST_IN_TREES: usize = 1 << 27;
+
+/// Refuses what would take too long to sum by cgroup: many cgroups that share very deep stacks.
+pub fn check_trees(snapshot: &Snapshot) -> Result<()> {
+    let inlined = |position: u32| snapshot.inlining(&snapshot.positions[position as usize]).count();
+    let calls = Vec::from_iter(snapshot.sites.iter().map(|it| 1 + it.position.map_or(0, inlined)));
+    let mut stacks = Vec::from_iter(&snapshot.stacks);
+    stacks.sort_unstable();
+    // For each frame, the last tree that had it.
+    let (mut owners, mut all) = (vec![None; snapshot.frames.len()], 0);
+    for stack in stacks {
+        let (owner, mut next) = (Some((stack.event, stack.cgroup)), Some(stack.frame));
+        while let Some(index) = next.filter(|index| owners[*index as usize] != owner) {
+            let Frame { site, caller } = snapshot.frames[index as usize];
+            (owners[index as usize], next) = (owner, caller);
+            all += calls[site as usize];
+        }
+        ensure!(
+            all <= MOST_IN_TREES,
+            "its cgroups' call trees have more than the limit of {MOST_IN_TREES} calls; choose a part with --cgroup"
+        );
+    }
+    Ok(())
+}
 
 /// Whether the period of a sampled event is in nanoseconds.
 pub fn is_clock(event: &str) -> bool {

@@ -7,8 +7,8 @@ use clap::{Args, ValueEnum};
 use super::input::Input;
 use super::output::Destination;
 use super::{Usage, say};
-use crate::analysis::flames;
 use crate::analysis::functions::Measure;
+use crate::analysis::{flames, profile};
 use crate::names::printable;
 use crate::render::{csv, flamegraph, folded, html, pgo, pprof};
 use crate::resolve::Detail;
@@ -101,7 +101,7 @@ impl Export {
             Pprof => pprof::write(out, snapshot),
             Folded => folded::write(out, snapshot, stacked_event(snapshot)?, measure),
             Flamegraph => flamegraph::write(out, snapshot, stacked_event(snapshot)?, measure),
-            Html => html::write(out, snapshot),
+            Html => profile::check_trees(snapshot).and_then(|()| html::write(out, snapshot)),
             Csv => csv::write(out, snapshot),
             Autofdo => branches(out, pgo::Format::Autofdo),
             Llvm => branches(out, pgo::Format::Llvm),

@@ -13,6 +13,7 @@ use rustix::fs::{AtFlags, CWD, linkat};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::privilege;
+use crate::analysis::profile;
 use crate::render;
 use crate::resolve::Detail;
 use crate::snapshot::Snapshot;
@@ -94,6 +95,7 @@ impl Presentation {
     }
 
     pub fn report(&self, stream: Stream, snapshot: &Snapshot) -> Result<()> {
+        profile::check_trees(snapshot).context("cannot report on the recording")?;
         let text = |out: &mut dyn Write| render::report::write(out, snapshot, self.top);
         self.format.print(stream, text, |out| render::json::report(out, snapshot)).map(drop)
     }

@@ -12,6 +12,7 @@ use agent_tests::{Scratch, command, output};
 
 crate::tests! {
     pprof_has_the_totals_lines_and_build_ids_of_a_trace: [Root, Native, Tools],
+    traced_stacks_have_the_same_totals_everywhere: [Root, Native, Tools],
     pprof_has_stacks_and_the_labels_of_pods: [Native, Tools],
     folded_stacks_are_exact: [],
     a_flame_graph_has_a_box_for_each_call: [],
@@ -101,6 +102,27 @@ fn pprof_has_the_totals_lines_and_build_ids_of_a_trace() {
     let listing = pprof(&file, "", &format!("-disasm=\\bspin\\b -unit=ns {}", workload::path()));
     let sums = listing.lines().find(|line| line.contains("(flat, cum)")).expect(&listing);
     assert!(sums.trim().starts_with(&format!("{spin}ns ")), "{listing}");
+}
+
+fn traced_stacks_have_the_same_totals_everywhere() {
+    let scratch = Scratch::default();
+    let (file, steps) = (format!("{scratch}/s"), "split=300 kernel=100");
+    let report = agent::json(&format!("trace -g -o {file} -- {} {steps}", workload::path()));
+    let (all, hot) = (report.hits(|_| true), report.hits_in("hot_seventy"));
+    let listed = pprof(&file, "", "-top -noinlines -sample_index=samples");
+    assert_eq!(top(&listed, "hot_seventy")[..2], [all, hot]);
+    assert!(top(&listed, "workload::main")[2] > all * 9 / 10, "{listed}");
+
+    let folded = agent::text(&format!("export {file} --format folded --weight hits"));
+    let lines = folded.lines().map(|line| line.rsplit_once(' ').unwrap());
+    let sum = |part: &str| -> u64 {
+        lines.clone().filter(|it| it.0.contains(part)).map(|it| it.1.parse::<u64>().unwrap()).sum()
+    };
+    assert_eq!([sum(""), sum(";hot_seventy")], [all, top(&listed, "hot_seventy")[2]]);
+    let svg = agent::text(&format!("export {file} --format flamegraph --weight hits"));
+    assert!(
+        svg.contains(&format!("total_samples=\"{all}\"")) && svg.contains("<title>hot_seventy (")
+    );
 }
 
 fn pprof_has_stacks_and_the_labels_of_pods() {

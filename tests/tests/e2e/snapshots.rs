@@ -24,9 +24,15 @@ crate::tests! {
     a_small_file_cannot_ask_for_much_work: [Native],
 }
 
-/// A snapshot of each format version, with the JSON of its `report` and `annotate` at the time.
-const FIXTURES: [(&[u8], &str); 1] =
-    [(include_bytes!("../../fixtures/v1.snapshot"), include_str!("../../fixtures/v1.json"))];
+/// Snapshots of each format version, with the JSON of their `report` and `annotate` at the time.
+const FIXTURES: [(&[u8], &str); 2] = [
+    (include_bytes!("../../fixtures/v1.snapshot"), include_str!("../../fixtures/v1.json")),
+    // Two traces of a pod with `-g`, merged.
+    (
+        include_bytes!("../../fixtures/v1-stacks.snapshot"),
+        include_str!("../../fixtures/v1-stacks.json"),
+    ),
+];
 
 fn a_snapshot_is_read_without_root_or_the_program() {
     let scratch = Scratch::default();
@@ -269,11 +275,12 @@ fn a_small_file_cannot_ask_for_much_work() {
     refuses("export --format folded", "4 GiB of text");
 
     save("f", 20_000, 16_384, 0, 0);
-    refuses("export --format pprof", "--cgroup");
-    refuses("export --format flamegraph", "--cgroup");
     for command in
-        ["report", "report --format json", "merge -o -", "export --format pprof --cgroup /7"]
+        ["report", "export --format pprof", "export --format flamegraph", "export --format html"]
     {
+        refuses(command, "--cgroup");
+    }
+    for command in ["report --cgroup /7", "merge -o -", "export --format pprof --cgroup /7"] {
         output(&mut capped(&format!("{command} {file}")));
     }
     // Inlining makes these stacks two million calls deep.

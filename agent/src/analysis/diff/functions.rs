@@ -19,11 +19,12 @@ pub struct Function<'a> {
 }
 
 impl Function<'_> {
-    /// Whether the change is within two standard deviations of what sampling alone would give.
+    /// Whether the change is within three standard deviations of what sampling alone would give.
+    /// With two, some of every hundred functions would pass by chance.
     pub fn is_noise(&self) -> bool {
         let sides = self.rates.both().into_iter().zip(self.hits.both());
         let variances = sides.map(|(rate, hits)| rate.unwrap_or(0.0).powi(2) / hits.max(1) as f64);
-        self.rates.distance() <= 2.0 * variances.sum::<f64>().sqrt()
+        self.rates.distance() <= 3.0 * variances.sum::<f64>().sqrt()
     }
 }
 
