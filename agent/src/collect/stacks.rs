@@ -14,6 +14,8 @@ use crate::sys::maps::{Map, SharedArray};
 
 /// The pages of one CPU's ring: 2 MiB for a low rate, and up to 16 MiB.
 const RING_PAGES: std::ops::RangeInclusive<usize> = 512..=4096;
+/// What `--map-entries` can give it.
+const MOST_PAGES: usize = 16384;
 /// With more CPUs than this the rings get smaller, down to 256 KiB.
 const FULL_RINGS: usize = 16;
 const FEWEST_PAGES: usize = 64;
@@ -82,13 +84,11 @@ impl Stacks {
         if plan.stacks {
             // A virtual machine often has many more possible CPUs than it will ever be given.
             cpus = super::shared::cpus_up_to_last("present")? as usize;
-            let wanted =
+            let by_rate =
                 (4 * plan.samples_per_second()).clamp(*RING_PAGES.start(), *RING_PAGES.end());
-            let share =
-                (wanted.next_power_of_two() * FULL_RINGS / cpus.max(FULL_RINGS)).max(FEWEST_PAGES);
-            pages_per_cpu = plan.map_entries.map_or(1 << share.ilog2(), |entries| {
-                entries.next_power_of_two().min(4 * RING_PAGES.end())
-            });
+            let wanted = plan.map_entries.unwrap_or(by_rate).next_power_of_two().min(MOST_PAGES);
+            let share = (wanted * FULL_RINGS / cpus).max(FEWEST_PAGES).min(wanted);
+            pages_per_cpu = 1 << share.ilog2();
         }
         settings.stack_pages_per_cpu = pages_per_cpu as u32;
         let rings = Rings {

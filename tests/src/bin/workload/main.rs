@@ -4,6 +4,7 @@ mod calls;
 mod code;
 mod paths;
 mod system;
+mod tree;
 
 use std::io::Read;
 use std::os::unix::process::CommandExt;
@@ -51,6 +52,7 @@ fn run(steps: &[String]) {
             "uneven" => code::touch_unevenly(number()),
             // That many page faults, each with a stack of its own.
             "paths" => paths::walk(number()),
+            "tree" => tree::main(),
             "sleep" => (0..number()).for_each(|_| std::thread::sleep(Duration::from_millis(1))),
             "pin" => system::pin(number()),
             "hop" => (1..=number()).for_each(|hop| system::pin(hop % 2)),
