@@ -4,22 +4,19 @@ use std::fs;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
-use agent_tests::agent::{self, NOBODY, Report, Trace};
+use agent_tests::agent::{self, NOBODY, Report};
 use agent_tests::cgroup::Cgroup;
 use agent_tests::workload::{self, Process};
 use agent_tests::{Scratch, output};
-
-use crate::pause;
 
 crate::tests! {
     the_command_runs_in_a_fresh_cgroup_and_gives_its_status: [Root],
     the_command_runs_as_the_user_who_called_sudo: [Root],
     the_duration_ends_the_command: [Root],
-    a_kill_leaves_nothing_attached_and_the_next_run_tidies_up: [Root],
     a_terminal_gets_progress_and_colour: [Root],
 }
 
-fn children(cgroup: &Cgroup) -> usize {
+pub fn children(cgroup: &Cgroup) -> usize {
     fs::read_dir(&cgroup.directory).unwrap().flatten().filter(|entry| entry.path().is_dir()).count()
 }
 
@@ -63,44 +60,6 @@ fn the_duration_ends_the_command() {
         (children(&top), fs::read_to_string(format!("{top}/cgroup.procs")).unwrap()),
         (0, String::new())
     );
-}
-
-fn a_kill_leaves_nothing_attached_and_the_next_run_tidies_up() {
-    let top = Cgroup::default();
-    let trace = Trace::start(&format!("--cgroup {top} -- {} sleep=300", workload::path()));
-    let descriptors =
-        fs::read_dir(format!("/proc/{}/fdinfo", trace.process.0.id())).unwrap().flatten();
-    let infos: String =
-        descriptors.filter_map(|info| fs::read_to_string(info.path()).ok()).collect();
-    let programs: Vec<u32> = infos
-        .lines()
-        .filter_map(|line| line.strip_prefix("prog_id:")?.trim().parse().ok())
-        .collect();
-    let is_loaded = |id: &u32| {
-        const BPF_PROG_GET_FD_BY_ID: u32 = 13;
-        // SAFETY: the attributes are the id, `next_id` and the flags. A descriptor is closed at once.
-        unsafe {
-            libc::close(libc::syscall(libc::SYS_bpf, BPF_PROG_GET_FD_BY_ID, &[*id, 0, 0], 12) as i32)
-                == 0
-        }
-    };
-    assert!(programs.len() >= 6 && programs.iter().all(is_loaded));
-    drop(trace);
-    assert!(
-        (0..200).any(|_| !(pause(50), programs.iter().any(is_loaded)).1),
-        "a program is still loaded"
-    );
-
-    assert_eq!(children(&top), 1);
-    let tidied = |_| {
-        (
-            agent::text(&format!("trace --cgroup {top} -- {} sleep=100", workload::path())),
-            children(&top),
-        )
-            .1
-            == 0
-    };
-    assert!((0..20).any(tidied));
 }
 
 fn a_terminal_gets_progress_and_colour() {

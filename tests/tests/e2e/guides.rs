@@ -84,7 +84,7 @@ fn the_commands_for_perf_users_work() {
     assert!(lines.clone().count() > 25);
     let mut daemons = Vec::new();
     for line in lines {
-        let line = line.replace("1234", &pid).replace(" parse", " spin");
+        let line = line.replace("1234", &pid).replace(" parse", " spin").replace("10s", "100ms");
         let line = line.replace("--cgroup foo", &format!("--cgroup {cgroup}"));
         let mut command = in_scratch(&line, &scratch);
         if line.starts_with("serve") {
