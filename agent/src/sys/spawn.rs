@@ -5,7 +5,9 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
-use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{
+    clear_ambient_capability_set, set_thread_groups, set_thread_res_gid, set_thread_res_uid,
+};
 
 pub struct User {
     pub uid: Uid,
@@ -25,6 +27,8 @@ pub fn prepare(
         for &(resource, limit) in &limits {
             setrlimit(resource, limit)?;
         }
+        // What an agent without root was granted is not for its command.
+        clear_ambient_capability_set()?;
         if let Some(User { uid, gid, groups }) = &user {
             set_thread_groups(groups)?;
             set_thread_res_gid(*gid, *gid, *gid)?;
