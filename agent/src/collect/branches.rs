@@ -35,12 +35,12 @@ impl Branches {
         let has_stacks = plan.samplers.iter().any(|sampler| sampler.event.branch_types != 0);
         // One sample can make 64 entries, but hot code repeats.
         let entries = match (has_stacks, plan.probes_branches) {
-            (true, _) => (16_384 * events::online_cpus()?.len()).min(1 << 18),
+            (true, _) => (16_384 * plan.cpus.len()).min(1 << 18),
             (false, true) => 4096,
             (false, false) => return Self::with_room(1, 1),
         };
         Self::with_room(
-            events::allow_entries(settings, plan.map_entries.unwrap_or(entries))?,
+            plan.allow_entries(settings, plan.map_entries.unwrap_or(entries)),
             cpus as usize,
         )
     }

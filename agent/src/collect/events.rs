@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
-use agent_common::settings::Settings;
 use anyhow::{Result, anyhow};
 
 use super::plan::Scope;
@@ -20,13 +19,6 @@ const SHORTEST_CLOCK_PERIOD: u64 = 10_000;
 pub fn online_cpus() -> Result<Vec<u32>> {
     aya::util::online_cpus()
         .map_err(|(path, error)| anyhow!("cannot read {path}: {error}; is /sys mounted?"))
-}
-
-/// Makes a CPU ask for a drain when it has used half of its share of a hash map of this size.
-pub fn allow_entries(settings: &mut Settings, entries: usize) -> Result<usize> {
-    settings.entries_per_cpu =
-        settings.entries_per_cpu.min((entries / online_cpus()?.len() / 2).max(1) as u32);
-    Ok(entries)
 }
 
 /// The kernel lowers this limit by itself when interrupts take too long.
@@ -82,6 +74,7 @@ pub fn is_gone(error: &io::Error, subtree: Option<&Subtree>) -> bool {
 
 pub struct KernelTrial<'a> {
     subtrees: &'a [Subtree],
+    online: Vec<u32>,
     /// One of each kind of core.
     cpus: Vec<u32>,
     has_pmu: bool,
@@ -99,11 +92,21 @@ impl<'a> KernelTrial<'a> {
             pmus.iter().filter_map(first_online).chain(online.first().copied()).collect();
         cpus.sort_unstable();
         cpus.dedup();
-        Ok(Self { subtrees, cpus, has_pmu: pmus.iter().any(Pmu::is_core), opened: Vec::new() })
+        Ok(Self {
+            subtrees,
+            online,
+            cpus,
+            has_pmu: pmus.iter().any(Pmu::is_core),
+            opened: Vec::new(),
+        })
     }
 }
 
 impl Trial for &mut KernelTrial<'_> {
+    fn online_cpus(&self) -> &[u32] {
+        &self.online
+    }
+
     fn open(&mut self, events: &[Event], rate: Option<Rate>, scope: Scope) -> Result<(), String> {
         match (rate, highest_frequency()) {
             (Some(Rate::Frequency(frequency)), Some(most)) if frequency > most => {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use agent_common::settings::Settings;
+
 use super::pids::Pids;
 use crate::cgroup::selection::Selection;
 use crate::event::branches::Filter;
@@ -73,6 +75,8 @@ pub struct Sampler {
 #[derive(Debug)]
 pub struct Plan {
     pub selection: Selection,
+    /// Those that were online when it was made, which size the maps.
+    pub cpus: Vec<u32>,
     pub pids: Pids,
     /// The start of the snapshot: counters, ratios, sampled events and what is not measured.
     pub heading: Snapshot,
@@ -97,6 +101,13 @@ impl Plan {
         rates.sum()
     }
 
+    /// Makes a CPU ask for a drain when it has used half of its share of a hash map of this size.
+    pub fn allow_entries(&self, settings: &mut Settings, entries: usize) -> usize {
+        let share = (entries / self.cpus.len() / 2).max(1);
+        settings.entries_per_cpu = settings.entries_per_cpu.min(share as u32);
+        entries
+    }
+
     pub fn columns(&self, scope: Scope) -> usize {
         self.groups
             .iter()
@@ -106,9 +117,9 @@ impl Plan {
     }
 
     /// With the index of each one's counter.
-    pub fn counted_tracepoints(&self) -> impl Iterator<Item = (u32, &Tracepoint)> {
+    pub fn counted_tracepoints(&self) -> impl Iterator<Item = (u32, &Arc<Tracepoint>)> {
         self.sources.iter().zip(0..).filter_map(|(source, counter)| match source {
-            Source::Tracepoint(tracepoint) => Some((counter, &**tracepoint)),
+            Source::Tracepoint(tracepoint) => Some((counter, tracepoint)),
             _ => None,
         })
     }

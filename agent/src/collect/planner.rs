@@ -13,8 +13,9 @@ use crate::sys::perf::abi;
 /// With more cgroups than this, `auto` opens hardware events once for each CPU.
 const FEW_CGROUPS: usize = 4;
 
-/// Opens events as one group and closes them again. An error is the reason, in a user's terms.
 pub trait Trial {
+    fn online_cpus(&self) -> &[u32];
+    /// Opens events as one group and closes them again. An error is the reason, in a user's terms.
     fn open(&mut self, events: &[Event], rate: Option<Rate>, scope: Scope) -> Result<(), String>;
 }
 
@@ -66,6 +67,7 @@ impl Plan {
     pub fn new(request: &Request, trial: impl Trial) -> Result<Self> {
         let plan = Self {
             selection: request.selection.clone(),
+            cpus: trial.online_cpus().into(),
             pids: request.pids.clone(),
             heading: Snapshot::default(),
             sources: Vec::new(),

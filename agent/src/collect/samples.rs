@@ -27,11 +27,10 @@ pub struct Samples {
 impl Samples {
     pub fn new(plan: &Plan, cpus: u32, settings: &mut Settings) -> Result<Self> {
         // A second's worth, though a drain comes four times as often.
-        let needed =
-            (plan.samples_per_second() * events::online_cpus()?.len()).clamp(1024, 1 << 18);
+        let needed = (plan.samples_per_second() * plan.cpus.len()).clamp(1024, 1 << 18);
         let entries = match plan.samplers.len() {
             0 => 1,
-            _ => events::allow_entries(settings, plan.map_entries.unwrap_or(needed))?,
+            _ => plan.allow_entries(settings, plan.map_entries.unwrap_or(needed)),
         };
         let table = |name| Map::hash(name, size_of::<SampleKey>(), size_of::<SampleSum>(), entries);
         Ok(Self {

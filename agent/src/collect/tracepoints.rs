@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use agent_common::Owner;
 use agent_common::probe::{Key, Probe, Scratch, Transitions};
 use agent_common::settings::Settings;
 use anyhow::{Context, Result, ensure};
 
+use super::keys;
 use super::plan::{Plan, Source};
 use super::programs::Object;
-use super::{events, keys};
 use crate::event::compile::Tracepoint;
 use crate::event::glob::Automaton;
 use crate::event::{Rate, syscalls};
@@ -26,25 +27,33 @@ const FEW_SYSCALLS: usize = 4;
 const ENTRIES: usize = 16_384;
 
 /// Tracepoints that one program serves, each with the index of its counter or sampled event.
-struct Job<'a> {
+struct Job {
     probe: Probe,
-    members: Vec<(u32, &'a Tracepoint)>,
+    members: Vec<(u32, Arc<Tracepoint>)>,
     /// The raw tracepoint, if it is not the one member's own.
     raw: Option<&'static str>,
 }
 
-fn jobs(plan: &Plan) -> Result<Vec<Job<'_>>> {
+impl Job {
+    /// The members have the same filter and fields, so any of them stands for all.
+    fn tracepoint(&self) -> &Tracepoint {
+        &self.members[0].1
+    }
+}
+
+fn jobs(plan: &Plan) -> Result<Vec<Job>> {
     let mut alone = Vec::new();
     let mut alike: HashMap<(&str, Probe, &Automaton), Vec<_>> = HashMap::new();
     for (event, tracepoint) in plan.counted_tracepoints() {
+        let member = (event, tracepoint.clone());
         let Some((raw, _)) = syscalls::raw_tracepoint(&tracepoint.format.name) else {
-            alone.push((event, tracepoint));
+            alone.push(member);
             continue;
         };
-        let members: &mut Vec<(u32, &Tracepoint)> =
+        let members: &mut Vec<(u32, Arc<Tracepoint>)> =
             alike.entry((raw, tracepoint.probe, &tracepoint.automaton)).or_default();
         let is_repeat = members.iter().any(|(_, other)| other.format.id == tracepoint.format.id);
-        if is_repeat { &mut alone } else { members }.push((event, tracepoint));
+        if is_repeat { &mut alone } else { members }.push(member);
     }
     let mut jobs = Vec::new();
     for ((raw, probe, _), members) in alike {
@@ -70,7 +79,8 @@ fn jobs(plan: &Plan) -> Result<Vec<Job<'_>>> {
         if let (Some(tracepoint), Rate::Period(period)) = (&sampler.event.tracepoint, sampler.rate)
         {
             let samples_caller = tracepoint.format.name.contains("syscalls:").into();
-            jobs.push(own(Probe { event, period, samples_caller, ..tracepoint.probe }, tracepoint));
+            let probe = Probe { event, period, samples_caller, ..tracepoint.probe };
+            jobs.push(own(probe, tracepoint.clone()));
         }
     }
     let attached = jobs.len();
@@ -84,6 +94,8 @@ fn jobs(plan: &Plan) -> Result<Vec<Job<'_>>> {
 pub struct Tracepoints {
     counts: [Map; 2],
     breakdowns: [Map; 2],
+    /// Until they are attached.
+    jobs: Vec<Job>,
     programs: Vec<Program>,
     events: Vec<PerfEvent>,
     links: Vec<OwnedFd>,
@@ -92,22 +104,17 @@ pub struct Tracepoints {
 impl Tracepoints {
     pub fn new(plan: &Plan, settings: &mut Settings) -> Result<Self> {
         let jobs = jobs(plan)?;
-        let probes = || jobs.iter().map(|job| &job.probe);
-        let key_bytes = |probe: &Probe| {
-            probe.by.iter().take(probe.by_count as usize).map(|field| field.key_bytes()).sum()
-        };
-        settings.key_values = probes().map(key_bytes).max().unwrap_or(0);
+        let tracepoints = || jobs.iter().map(Job::tracepoint);
+        settings.key_values = tracepoints().map(Tracepoint::key_bytes).max().unwrap_or(0);
         settings.agent_pid = if jobs.is_empty() { 0 } else { std::process::id() };
 
-        let has_breakdowns = probes().any(|probe| probe.by_count | probe.has_histogram != 0);
+        let has_breakdowns = tracepoints().any(Tracepoint::has_breakdown);
         // A breakdown with long keys gets fewer of them.
         let key_size = size_of::<Key>() + settings.key_values as usize;
         let breakdowns = plan.map_entries.unwrap_or(ENTRIES.min((4 << 20) / key_size));
-        let breakdowns =
-            has_breakdowns.then(|| events::allow_entries(settings, breakdowns)).transpose()?;
+        let breakdowns = has_breakdowns.then(|| plan.allow_entries(settings, breakdowns));
         let counts = ENTRIES.max(plan.map_entries.unwrap_or(0));
-        let counts =
-            (!jobs.is_empty()).then(|| events::allow_entries(settings, counts)).transpose()?;
+        let counts = (!jobs.is_empty()).then(|| plan.allow_entries(settings, counts));
         let table = |name, key_size, entries: Option<usize>| {
             Map::hash(name, key_size, size_of::<u64>(), entries.unwrap_or(1))
         };
@@ -120,6 +127,7 @@ impl Tracepoints {
                 table("BREAKDOWNS_0", key_size, breakdowns)?,
                 table("BREAKDOWNS_1", key_size, breakdowns)?,
             ],
+            jobs,
             programs: Vec::new(),
             events: Vec::new(),
             links: Vec::new(),
@@ -132,9 +140,9 @@ impl Tracepoints {
 
     /// A program belongs to the tracepoint and not to the event, so it is attached once for all CPUs.
     pub fn attach(&mut self, plan: &Plan, object: &Object, possible_cpus: u32) -> Result<()> {
-        let cpu = events::online_cpus()?[0];
-        for job in jobs(plan)? {
-            let format = &job.members[0].1.format;
+        let cpu = plan.cpus[0];
+        for job in std::mem::take(&mut self.jobs) {
+            let format = &job.tracepoint().format;
             let program = load(&job, object, possible_cpus)
                 .with_context(|| format!("cannot trace {}", format.name))?;
             if let Some(raw) = job.raw {
@@ -192,13 +200,11 @@ impl Tracepoints {
     }
 }
 
-fn load(Job { probe, members, raw }: &Job, object: &Object, possible_cpus: u32) -> Result<Program> {
-    let states = &members[0].1.automaton.0;
+fn load(job: &Job, object: &Object, possible_cpus: u32) -> Result<Program> {
+    let (Job { probe, members, raw }, states) = (job, &job.tracepoint().automaton.0);
     let mut maps = vec![Map::array("STATES", size_of::<Transitions>(), states.len())?];
     states.iter().zip(0_u32..).try_for_each(|(state, index)| maps[0].insert(index, *state))?;
-    if probe.by_count | probe.has_histogram != 0
-        || probe.tests.iter().any(|test| test.field.is_text())
-    {
+    if job.tracepoint().has_breakdown() || probe.tests.iter().any(|test| test.field.is_text()) {
         maps.push(Map::array("SCRATCH", size_of::<Scratch>(), possible_cpus as usize)?);
     }
     if raw.is_some() {

@@ -48,6 +48,15 @@ impl Tracepoint {
         Ok(tracepoint)
     }
 
+    /// The bytes that the values of `--by` take in a key.
+    pub fn key_bytes(&self) -> u32 {
+        self.probe.by[..self.query.by.len()].iter().map(Field::key_bytes).sum()
+    }
+
+    pub fn has_breakdown(&self) -> bool {
+        !self.query.by.is_empty() || self.query.histogram.is_some()
+    }
+
     fn field_list(&self) -> String {
         format!("the fields of {}: {}", self.format.name, self.format.field_names().join(", "))
     }
@@ -68,9 +77,8 @@ impl Tracepoint {
         for (field, name) in self.probe.by.iter_mut().zip(by) {
             *field = self.format.field(name).context("bad --by")?;
         }
-        let bytes: u32 = self.probe.by[..by.len()].iter().map(Field::key_bytes).sum();
         ensure!(
-            size_of::<Key>() + bytes as usize <= limits::KEY,
+            size_of::<Key>() + self.key_bytes() as usize <= limits::KEY,
             "--by has room for two long strings"
         );
         self.probe.by_count = by.len() as u32;

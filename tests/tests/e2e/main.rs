@@ -11,6 +11,7 @@ mod errors;
 mod exports;
 mod faults;
 mod filters;
+mod guides;
 mod host;
 mod html;
 mod imports;
@@ -145,6 +146,7 @@ fn main() {
         top::TESTS,
         faults::TESTS,
         limits::TESTS,
+        guides::TESTS,
         install::TESTS,
         host::TESTS,
     ];
