@@ -113,6 +113,7 @@ impl Serve {
     pub fn run(self) -> Result<()> {
         let destination = self.output.as_deref().map(binary_destination).transpose()?;
         let (directory, start) = (self.state.state_dir.clone(), history::ago(Duration::ZERO));
+        crate::sys::memory::keep_little();
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().max_blocking_threads(2).build()?;
         let served = runtime.block_on(self.serve());

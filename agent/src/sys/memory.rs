@@ -55,6 +55,16 @@ pub fn trim() {
     };
 }
 
+/// Makes each large block go back to the kernel when it is freed. By default, the first such block
+/// teaches glibc to keep up to 64 MiB at the top of each thread's heap, which [`trim`] cannot reach.
+pub fn keep_little() {
+    // SAFETY: it has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10)
+    };
+}
+
 /// Maps a page of `file` as code for a moment, so that the kernel writes a mapping record for it.
 ///
 /// The page is never touched. Returns its address.
