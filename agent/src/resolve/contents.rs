@@ -63,7 +63,7 @@ impl Contents {
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Option<()> {
-        let (length, now) = self.file.read(offset, buffer)?;
+        let (length, now) = self.file.read_recent(offset, buffer)?;
         (self.is_same(now) && length == buffer.len()).then_some(())
     }
 

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use rustix::fs::{self, AtFlags, Statx, StatxFlags};
 
-use super::reader::{self, Account, Answer, LONGEST_READ, Reader, Request, Status};
+use super::reader::{self, Account, Answer, LONGEST_READ, PAGE, Reader, Request, Status};
 use crate::sys::memory;
 
 pub enum Handle {
@@ -20,6 +20,8 @@ pub enum Handle {
 
 pub struct Far {
     place: OwnedFd,
+    /// Among the pages that the reader keeps.
+    number: u64,
     account: Account,
     reader: Rc<Reader>,
     /// The reader's epoch when it last refused.
@@ -50,7 +52,8 @@ impl Handle {
     pub fn open(place: OwnedFd, root: (u64, u64), reader: &Rc<Reader>) -> Option<Self> {
         let found = locate(&place)?;
         let account = Account { root, mount: Some(found.stx_mnt_id) };
-        let far = Far { place, account, reader: reader.clone(), refused: None.into() };
+        let number = reader.pages.number_file();
+        let far = Far { place, number, account, reader: reader.clone(), refused: None.into() };
         let is_near = match found.stx_dev_major {
             0 if reader.has_process() => far.ask(Request::Inspect)?.number == 1,
             _ => Request::Inspect.perform(far.place.as_fd()).map(|_| true)?,
@@ -89,6 +92,19 @@ impl Handle {
                 return Some((done, status));
             }
         }
+    }
+
+    /// As [`Self::read`], but the bytes and their status may be from earlier in this interval.
+    pub fn read_recent(&self, offset: u64, buffer: &mut [u8]) -> Option<(usize, Status)> {
+        let within = offset as usize % PAGE;
+        let (Self::Far(far), true) = (self, within + buffer.len() <= PAGE) else {
+            return self.read(offset, buffer);
+        };
+        let offset = offset - within as u64;
+        let read = || far.ask(Request::Read { offset, length: PAGE });
+        let page = far.reader.pages.get((far.number, offset), read)?;
+        let length = page.bytes.get(within..)?.read(buffer).ok()?;
+        Some((length, page.status))
     }
 
     /// Has the kernel write a mapping record for the file. Returns the pid and the address in it.

@@ -5,6 +5,7 @@
 //! agent holds only `O_PATH` descriptors of them, and each request opens the file anew.
 
 mod child;
+mod pages;
 mod request;
 
 use std::cell::RefCell;
@@ -15,6 +16,8 @@ use std::time::{Duration, Instant};
 
 use self::child::Link;
 pub use self::child::serve;
+pub use self::pages::PAGE;
+use self::pages::Pages;
 pub use self::request::{Answer, LONGEST_READ, Request, Status, open_for_reading, read_fully};
 
 /// For how long an account may keep the resolver waiting in each `PERIOD`.
@@ -54,7 +57,10 @@ struct State {
 
 /// The default one makes its calls itself, and waits for as long as they take.
 #[derive(Default)]
-pub struct Reader(RefCell<Option<State>>);
+pub struct Reader {
+    state: RefCell<Option<State>>,
+    pub pages: Pages,
+}
 
 /// The file system was not asked, or did not answer.
 pub struct Silent;
@@ -96,11 +102,11 @@ impl Reader {
     /// With `at_once` the process starts now, and is ready before the first short program has gone.
     pub fn with_process(at_once: bool) -> Self {
         let link = at_once.then(Link::start).flatten();
-        Self(Some(State { link, ..State::default() }).into())
+        Self { state: Some(State { link, ..State::default() }).into(), ..Self::default() }
     }
 
     pub fn has_process(&self) -> bool {
-        self.0.borrow().is_some()
+        self.state.borrow().is_some()
     }
 
     /// `None` if the call failed.
@@ -110,7 +116,7 @@ impl Reader {
         place: BorrowedFd,
         request: Request,
     ) -> Result<Option<Answer>, Silent> {
-        let mut state = self.0.borrow_mut();
+        let mut state = self.state.borrow_mut();
         if let Some(state) = state.as_mut() {
             // A service manager's SIGTERM ends the process too, while the last names are still due.
             let mut attempts = 0..2;
@@ -132,7 +138,8 @@ impl Reader {
 
     /// Gives file systems their time again. One that still holds a process has not recovered.
     pub fn renew(&self) {
-        let mut state = self.0.borrow_mut();
+        self.pages.clear();
+        let mut state = self.state.borrow_mut();
         let Some(State { balances, epoch, .. }) = state.as_mut() else { return };
         balances.retain(|_, Balance { left, since, stuck }| {
             stuck.take_if(|child| !matches!(child.try_wait(), Ok(None)));
@@ -144,23 +151,22 @@ impl Reader {
 
     /// Changes whenever what was refused is worth another try.
     pub fn epoch(&self) -> u32 {
-        self.0.borrow().as_ref().map_or(0, |state| state.epoch)
+        self.state.borrow().as_ref().map_or(0, |state| state.epoch)
     }
 
     pub fn refusals(&self) -> u64 {
-        self.0.borrow().as_ref().map_or(0, |state| state.refusals)
+        self.state.borrow().as_ref().map_or(0, |state| state.refusals)
     }
 
     /// For a snapshot, if anything was refused since the last one.
     pub fn take_note(&self) -> Option<String> {
         let refusals = self.refusals();
-        (std::mem::replace(&mut self.0.borrow_mut().as_mut()?.noted, refusals) != refusals).then(
-            || {
+        (std::mem::replace(&mut self.state.borrow_mut().as_mut()?.noted, refusals) != refusals)
+            .then(|| {
                 let seconds = PATIENCE.as_secs();
                 format!(
                     "a file system did not answer for {seconds} s, so names or lines are missing"
                 )
-            },
-        )
+            })
     }
 }
