@@ -1,9 +1,9 @@
 //! Makes one snapshot of a part of the history.
 
 use std::fs::File;
-use std::io;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
+use std::{fmt, io};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 
@@ -21,6 +21,15 @@ const SMALL: u64 = 4 << 20;
 pub struct Subject {
     pub cgroup: Option<String>,
     pub pod: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct NoMatch;
+
+impl fmt::Display for NoMatch {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("nothing matches in that time")
+    }
 }
 
 /// Merges one snapshot at a time, and keeps nothing of other tenants.
@@ -72,7 +81,7 @@ impl Extract {
 
     pub fn finish(self) -> Result<Snapshot> {
         match self.absence {
-            Some(absence) if !self.is_found => Err(absence.context("nothing matches in that time")),
+            Some(absence) if !self.is_found => Err(absence.context(NoMatch)),
             _ => Ok(self.merger.finish()),
         }
     }

@@ -46,7 +46,8 @@ struct Refusal(StatusCode, Error);
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        Self(StatusCode::SERVICE_UNAVAILABLE, error)
+        let is_absent = error.is::<export::NoMatch>();
+        Self(if is_absent { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE }, error)
     }
 }
 
@@ -128,17 +129,13 @@ fn admit(daemon: &Daemon, access: Access) -> Result<OwnedSemaphorePermit, Refusa
 /// The turn goes with the work, which a client cannot cancel by leaving.
 async fn download(
     turn: OwnedSemaphorePermit,
-    write: impl FnOnce(&mut Vec<u8>) -> Result<(), Refusal> + Send + 'static,
+    write: impl FnOnce(&mut Vec<u8>) -> Result<()> + Send + 'static,
 ) -> Result<Response, Refusal> {
     let work = spawn_blocking(move || {
         let mut download = Download { bytes: Vec::new(), _turn: turn };
         write(&mut download.bytes).map(|()| Bytes::from_owner(download).into_response())
     });
-    work.await.map_err(Error::from)?
-}
-
-fn not_found(error: Error) -> Refusal {
-    Refusal(StatusCode::NOT_FOUND, error)
+    Ok(work.await.map_err(Error::from)??)
 }
 
 /// As in Go, the profile is of the seconds that follow the request.
@@ -150,7 +147,7 @@ async fn profile(
     let turn = admit(&daemon, access)?;
     if wish.since.is_some() {
         let snapshot = past(&daemon, wish).await?;
-        return download(turn, move |out| Ok(pprof::write(out, &snapshot()?)?)).await;
+        return download(turn, move |out| pprof::write(out, &snapshot()?)).await;
     }
     let length = wish.seconds.map_or(DEFAULT_PROFILE, |seconds| Duration::from_secs(seconds.get()));
     if length > LONGEST_PROFILE {
@@ -181,14 +178,14 @@ async fn profile(
             break;
         }
     }
-    download(turn, |out| Ok(pprof::write(out, &extract.finish().map_err(not_found)?)?)).await
+    download(turn, |out| pprof::write(out, &extract.finish()?)).await
 }
 
 /// The work of reading the history, up to this moment.
 async fn past(
     daemon: &Daemon,
     wish: Wish,
-) -> Result<impl FnOnce() -> Result<Snapshot, Refusal> + use<>, Refusal> {
+) -> Result<impl FnOnce() -> Result<Snapshot> + use<>, Refusal> {
     if wish.seconds.is_some() {
         return Err(bad_request(anyhow!(
             "seconds is for a profile of the future, and since for the past"
@@ -198,10 +195,7 @@ async fn past(
     let since = history::ago(since.context("since is a time such as 10m").map_err(bad_request)?);
     let (extract, directory) = (wish.extract()?, daemon.state_dir.clone());
     let unsaved = daemon.unsaved().await?;
-    Ok(move || {
-        export::history(&directory, unsaved.map(Arc::unwrap_or_clone), since, extract)
-            .map_err(not_found)
-    })
+    Ok(move || export::history(&directory, unsaved.map(Arc::unwrap_or_clone), since, extract))
 }
 
 async fn snapshot(
@@ -211,7 +205,7 @@ async fn snapshot(
 ) -> Result<Response, Refusal> {
     let turn = admit(&daemon, access)?;
     let snapshot = past(&daemon, wish).await?;
-    download(turn, move |out| Ok(file::write(&snapshot()?, out)?)).await
+    download(turn, move |out| file::write(&snapshot()?, out)).await
 }
 
 /// For `agent snapshot`, which reads the files itself, so that a long history costs the daemon nothing.
@@ -224,7 +218,7 @@ async fn unsaved(
     }
     let turn = daemon.turns[1].clone().acquire_owned().await.map_err(Error::from)?;
     match daemon.unsaved().await? {
-        Some(unsaved) => download(turn, move |out| Ok(file::write(&unsaved, out)?)).await,
+        Some(unsaved) => download(turn, move |out| file::write(&unsaved, out)).await,
         None => Ok(StatusCode::NO_CONTENT.into_response()),
     }
 }

@@ -149,7 +149,7 @@ fn a_pod_that_came_and_went_is_annotated_without_its_neighbours() {
     report.assert_hot("spin");
     let file = format!("{}.snapshot", daemon.state);
     assert!(agent::text(&format!("annotate {file} spin")).contains("count_down"));
-    let contents = zstd::decode_all(&fs::read(file).unwrap()[12..]).unwrap();
+    let contents = agent_tests::crafted::unpack(&file);
     assert!(!String::from_utf8_lossy(&contents).contains("thirty_percent"));
 
     let misspelt = format!("snapshot --state-dir {} --pod shop/wbe -o {scratch}/out", daemon.state);

@@ -22,6 +22,7 @@ crate::tests! {
     prometheus_scrapes_it_and_runs_every_query: [Root, Tools],
     history_outlives_sigterm_kill_and_damage: [Root, Native],
     history_is_bounded_by_age_and_by_bytes: [Root, Native],
+    a_day_is_merged_and_too_much_is_refused: [Root, Native],
     a_full_disk_stops_history_and_not_metrics: [Root, Native],
     bad_settings_are_refused_with_their_cause: [Root, Native],
     code_is_closed_to_all_but_root_and_the_token: [Root, Native],

@@ -1,10 +1,12 @@
 //! The history on disk, and `agent snapshot`.
 
 use std::fs;
+use std::time::UNIX_EPOCH;
 
 use agent_tests::agent::{self, assert_fails, number};
 use agent_tests::cgroup::Cgroup;
-use agent_tests::daemon::{self, Daemon, history_files};
+use agent_tests::crafted::{Crafted, SECOND};
+use agent_tests::daemon::{self, Daemon, TOKEN, history_files, token_option};
 use agent_tests::{Scratch, eventually};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -13,7 +15,7 @@ use super::metrics::{await_faults, touch};
 use crate::assert_near;
 
 /// Waits until all that has happened so far is in a file.
-fn await_saving(state: &str) {
+pub fn await_saving(state: &str) {
     for _ in 0..2 {
         let newest = history_files(state).pop();
         eventually("another file", || (history_files(state).pop() > newest).then_some(()));
@@ -84,6 +86,42 @@ pub fn history_is_bounded_by_age_and_by_bytes() {
         assert!(fs::exists(format!("{state}/notes.txt")).unwrap());
         assert!(number(&daemon::snapshot(&state, "").0["duration_ns"]) > 0);
     }
+}
+
+pub fn a_day_is_merged_and_too_much_is_refused() {
+    let (top, scratch) = (Cgroup::default(), Scratch::default());
+    let (state, now) = (format!("{scratch}/state"), UNIX_EPOCH.elapsed().unwrap().as_secs());
+    fs::create_dir(&state).unwrap();
+    for minute in 0..1440 {
+        let start = (now - 60 * (minute + 1)) * SECOND;
+        let mut interval = Crafted::new("node", 0..60, &["page-faults"]);
+        interval.snapshot.start_unix_ns = start as i64;
+        interval.cgroup("/small", &[1]).stack(&["main", "work"], 1);
+        if minute < 100 {
+            // Each of these minutes has a function of its own, with 2 MiB of code.
+            interval.cgroup("/large", &[1]).stack(&[format!("large{minute}")], 1);
+            let function = interval.snapshot.functions.last_mut().unwrap();
+            (function.size, function.code) = (2 << 20, vec![0x90; 2 << 20]);
+        }
+        interval.save(&format!("{state}/{start}-{}.snapshot", start + 60 * SECOND));
+    }
+    for (since, minutes) in [("1day", 1440), ("1h", 60)] {
+        let report = daemon::snapshot(&state, &format!("--since {since} --cgroup small"));
+        // The test itself takes time, in which an interval can drop out.
+        let counted = report.own("/small", "page-faults");
+        assert!((minutes - 1..=minutes).contains(&counted), "{counted} minutes in {since}");
+        assert_eq!(report.hits_in("work"), counted);
+        assert_eq!(number(&report.0["duration_ns"]), counted * 60 * SECOND);
+    }
+
+    let daemon = Daemon::start(
+        &scratch,
+        &format!("--cgroup {top} --sample none {}", token_option(&scratch)),
+    );
+    let (status, why) = daemon.get("/snapshot?since=2h", Some(TOKEN));
+    assert!(status == 503 && String::from_utf8_lossy(&why).contains("ask for less time"));
+    assert!(daemon.memory("VmHWM") < 190.0, "{} MiB", daemon.memory("VmHWM"));
+    assert_eq!(daemon.get("/snapshot?since=5m", Some(TOKEN)).0, 200);
 }
 
 pub fn a_full_disk_stops_history_and_not_metrics() {

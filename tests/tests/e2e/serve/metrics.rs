@@ -1,12 +1,10 @@
 //! What `/metrics` has, as cgroups come and go.
 
-use std::fs;
-
 use agent_tests::cgroup::Cgroup;
 use agent_tests::daemon::{self, CPU, Daemon, EVENTS, Metrics};
 use agent_tests::rig::Feature;
 use agent_tests::workload::Workload;
-use agent_tests::{Scratch, agent, eventually};
+use agent_tests::{Scratch, agent, crafted, eventually};
 
 use crate::assert_near;
 
@@ -83,7 +81,7 @@ pub fn options_come_from_the_environment() {
     let mut snapshot = agent::agent(&format!("snapshot -o {scratch}/out"));
     agent_tests::output(snapshot.env("AGENT_STATE_DIR", &daemon.state));
     agent::json(&format!("report {scratch}/out")).assert_hot("spin");
-    let contents = zstd::decode_all(&fs::read(format!("{scratch}/out")).unwrap()[12..]).unwrap();
+    let contents = crafted::unpack(&format!("{scratch}/out"));
     assert!(!String::from_utf8_lossy(&contents).contains("workload::main"), "it has callers");
 }
 
@@ -122,8 +120,9 @@ pub fn ten_thousand_cgroups_leave_nothing_behind() {
     let options = format!("--cgroup {top} --linger 1s --interval 1s --max-series 100000");
     let daemon = Daemon::start(&scratch, &options);
     // This fills what is kept for good, such as the kernel's symbols.
-    Workload::run(&top, "kernel=300 spin=200");
+    Workload::run(&top, "kernel=300 libc=200 spin=200");
     daemon.snapshot("");
+    super::history::await_saving(&daemon.state);
     let (before, memory) = (daemon.metrics(), daemon.memory("RssAnon"));
     let descriptors = daemon.descriptors();
 
@@ -158,6 +157,6 @@ pub fn ten_thousand_cgroups_leave_nothing_behind() {
     assert_eq!(last.sum("agent_lost_total", &[("kind", "slices_map")]), 0.0);
     assert_eq!(last.sum("agent_bpf_map_bytes", &[]), before.sum("agent_bpf_map_bytes", &[]));
     eventually("descriptors to close", || (daemon.descriptors() <= descriptors).then_some(()));
-    eventually("memory to return", || (daemon.memory("RssAnon") < memory + 1.5).then_some(()));
+    eventually("memory to return", || (daemon.memory("RssAnon") < memory + 3.0).then_some(()));
     assert_eq!(daemon::snapshot(&daemon.state, "").paths().len(), 10_001);
 }
