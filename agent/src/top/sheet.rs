@@ -140,7 +140,7 @@ fn of_cgroups(snapshot: &Snapshot, subtrees: &Subtrees, choices: &Choices) -> Sh
     Sheet {
         title: "cgroups".into(),
         summary: format!(
-            "{} cgroups, each with its descendants",
+            "{} in all, each with its descendants",
             count(snapshot.cgroups.len() as u64)
         ),
         figures: columns.iter().map(|column| column.title.clone()).collect(),
@@ -218,7 +218,7 @@ fn of_instructions(
     }
     let mut summary = annotation::summary(snapshot, &histogram, choices.percent);
     match snapshot.functions[histogram.function as usize].why_no_code.as_str() {
-        "" => summary += &format!(", in {}", printable(&symbol.object)),
+        "" => summary += &format!(", in {}", printable(file_name(&symbol.object))),
         reason => summary += &format!("; no code: {}", printable(reason)),
     }
     let figures = vec![choices.percent.to_string(), "offset".into()];

@@ -22,6 +22,10 @@ pub struct Flame {
 }
 
 impl Flame {
+    pub fn frames(&self) -> usize {
+        self.depth.len()
+    }
+
     /// The costliest callee is on the left. There is no recursion, as a stack can be very deep.
     pub fn new(nodes: &[Node]) -> Self {
         // 0 is the first frame, and each node comes one later than in `nodes`.

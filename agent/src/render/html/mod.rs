@@ -36,16 +36,13 @@ const SCRIPT: &str = concat!(
     include_str!("script/main.js"),
 );
 /// A sample is in the profile of its cgroup and in that of each ancestor, so depth multiplies them.
-const MOST_RECORDS: usize = 50_000_000;
+const MOST_ROWS: usize = 50_000_000;
 
 pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> Result<()> {
     let subtrees = Subtrees::new(snapshot);
     let (parts, by_subtree) = distinct_parts(snapshot, &subtrees);
-    ensure!(
-        parts.iter().map(Part::records).sum::<usize>() <= MOST_RECORDS,
-        "the cgroups' profiles have more than the limit of {} million rows; choose a part with --cgroup or --event",
-        MOST_RECORDS / 1_000_000
-    );
+    let mut rows = parts.iter().map(Part::records).sum();
+    check_size(rows)?;
 
     let out = &mut BufWriter::new(out);
     let hash = |text| BASE64_STANDARD.encode(Sha256::digest(text));
@@ -60,7 +57,10 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> Result<()> {
     )?;
     let profiles = Profiles::new(snapshot);
     for (index, part) in parts.into_iter().enumerate() {
-        write_block(out, &format!("profile-{index}"), &profiles.of(part))?;
+        let profile = profiles.of(part);
+        rows += profile.flame.frames();
+        check_size(rows)?;
+        write_block(out, &format!("profile-{index}"), &profile)?;
     }
     for (function, code) in &profiles.codes {
         write_block(out, &format!("code-{function}"), code)?;
@@ -68,6 +68,15 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> Result<()> {
     write_block(out, "overview", &Overview::new(snapshot, &subtrees, by_subtree, profiles.names)?)?;
     writeln!(out, "<script>{SCRIPT}</script>\n</html>")?;
     Ok(out.flush()?)
+}
+
+fn check_size(rows: usize) -> Result<()> {
+    ensure!(
+        rows <= MOST_ROWS,
+        "the cgroups' profiles have more than the limit of {} million rows and frames; choose a part with --cgroup or --event",
+        MOST_ROWS / 1_000_000
+    );
+    Ok(())
 }
 
 /// The parts that are not empty, and which of them each subtree has for each event. A cgroup whose

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::profile::Name;
 use crate::analysis::annotate::PercentType;
 use crate::analysis::subtrees::{Extent, Subtree, Subtrees};
+use crate::analysis::{percent, stacks};
 use crate::names::printable;
 use crate::render::annotation::{HOT, WARM};
 use crate::render::cgroups::{self, Column};
@@ -50,10 +51,14 @@ fn facts(snapshot: &Snapshot) -> Vec<(&'static str, String)> {
     let start = u64::try_from(snapshot.start_unix_ns).ok().filter(|start| *start > 0);
     let start = start.map(|start| UNIX_EPOCH + Duration::from_nanos(start));
     let start = start.map(|start| humantime::format_rfc3339_seconds(start).to_string());
+    let qualities = stacks::quality(snapshot);
+    let stacks: u64 = qualities.iter().map(|quality| quality.weight.hits).sum();
+    let complete = percent(qualities.iter().map(|quality| quality.complete).sum(), stacks);
     let facts = [
         ("start", start.unwrap_or_default().replace('T', " ").replace('Z', " UTC")),
         ("duration", time(snapshot.duration_ns)),
         ("cgroups", count(snapshot.cgroups.len() as u64)),
+        ("complete stacks", if stacks > 0 { format!("{complete:.1}%") } else { String::new() }),
         ("kernel", printable(&snapshot.kernel)),
     ];
     facts.into_iter().filter(|(_, text)| !text.is_empty()).collect()

@@ -1,5 +1,6 @@
 //! What one event has in one subtree of cgroups: functions, a flame graph and annotations.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use foldhash::HashMap;
@@ -7,10 +8,10 @@ use serde::Serialize;
 
 use super::code::{Annotation, Code};
 use super::flame::Flame;
-use crate::analysis::calls::{self, Calls, Label};
+use crate::analysis::calls::{self, Calls, Label, Node};
 use crate::analysis::functions::Weight;
 use crate::analysis::subtrees::Part;
-use crate::analysis::{annotate, percent};
+use crate::analysis::{annotate, percent, stacks};
 use crate::names::printable;
 use crate::render::annotation;
 use crate::render::table::count;
@@ -48,7 +49,7 @@ pub struct Profile {
     own: Vec<Row>,
     /// Functions with all that they call. Empty without stacks.
     inclusive: Vec<Row>,
-    flame: Flame,
+    pub flame: Flame,
     annotations: BTreeMap<u32, Annotation>,
 }
 
@@ -104,7 +105,7 @@ impl<'a> Profiles<'a> {
         Profile {
             samples: count(all.hits),
             own: part.functions().into_iter().map(own).collect(),
-            inclusive: Vec::new(),
+            inclusive: inclusive(&nodes),
             flame: Flame::new(&nodes),
             annotations: annotations
                 .map(|it| (it.function, self.codes[&it.function].annotate(self.snapshot, &it)))
@@ -116,4 +117,17 @@ impl<'a> Profiles<'a> {
 fn row(name: u32, function: Option<u32>, weight: Weight, all: Weight) -> Row {
     let share = format!("{:.2}", percent(weight.period, all.period));
     Row { name, function, share, hits: count(weight.hits) }
+}
+
+fn inclusive(nodes: &[Node]) -> Vec<Row> {
+    // An inlined function can be in the code of many, and leads to the one where it cost the most.
+    let (mut all, mut homes) = (Weight::default(), HashMap::default());
+    for Node { call, own, total, .. } in nodes {
+        all += *own;
+        let here = (own.period, total.period, call.function);
+        homes.entry(call.label).and_modify(|home| *home = here.max(*home)).or_insert(here);
+    }
+    let mut costs = Vec::from_iter(stacks::by_label(nodes));
+    costs.sort_unstable_by_key(|(label, [_, total])| (Reverse(total.period), *label));
+    costs.into_iter().map(|(label, [_, total])| row(label, homes[&label].2, total, all)).collect()
 }

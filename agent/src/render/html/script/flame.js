@@ -3,6 +3,8 @@
 
 /** A frame that is narrower than this part of the graph appears only on zooming in. */
 const NARROWEST_FRAME = 1 / 800;
+/** One that is narrower than this has no room for a name. */
+const NARROWEST_NAMED = 1 / 45;
 /** The callers that stay above a frame that is zoomed to, beside the root. */
 const CALLERS_SHOWN = 4;
 
@@ -120,7 +122,7 @@ class FlameGraph {
     const element = make(
       "div",
       `frame ${frame < this.focus ? "above" : kind}`,
-      share > 0.015 ? text : null,
+      share > NARROWEST_NAMED ? text : null,
     );
     const label = name[frame];
     element.classList.toggle("inlined", is_inlined[frame]);

@@ -96,15 +96,17 @@ function cgroupView(overview, profile) {
  */
 function functionView(overview, code, view) {
   const { path, pod } = overview.cgroups[route.cgroup];
+  const back = link(`← ${path}`, { function: null });
   const percentages = chooser(overview.percent_types, route.percent, (percent) => {
     route.percent = view.percentType = percent;
     location.replace(address({}));
+    back.href = address({ function: null });
     view.draw();
   });
   percentages.id = "percent";
   percentages.title = "Local is a share of the function, and global a share of the cgroup";
   return [
-    make("nav", "", link(`← ${path}`, { function: null }), " ", pod && make("span", "pod", pod)),
+    make("nav", "", back, " ", pod && make("span", "pod", pod)),
     make(
       "div",
       "head bare",
