@@ -49,16 +49,24 @@ fn take(pool: &mut Weight, wanted: Weight) -> Weight {
     taken
 }
 
+fn innermost(snapshot: &Snapshot, stack: &Stack) -> Place {
+    snapshot.sites[snapshot.frames[stack.frame as usize].site as usize].place
+}
+
+/// A stack that was lost is stored as a bare cut, though the samples know its innermost place.
+fn is_lost(snapshot: &Snapshot, stack: &Stack) -> bool {
+    snapshot.objects[innermost(snapshot, stack).object as usize].path == TRUNCATED
+}
+
 /// The samples that no stack accounts for.
 fn stackless(snapshot: &Snapshot) -> Vec<Sample> {
     let (mut missing, mut stacked) = (HashMap::<_, Weight>::default(), HashMap::default());
     for sample in &snapshot.samples {
         *missing.entry((sample.event, sample.cgroup)).or_default() += sample;
     }
-    for stack in &snapshot.stacks {
+    for stack in snapshot.stacks.iter().filter(|stack| !is_lost(snapshot, stack)) {
         let (owner, weight) = ((stack.event, stack.cgroup), Weight::from(stack));
-        let place = snapshot.sites[snapshot.frames[stack.frame as usize].site as usize].place;
-        *stacked.entry((owner, place)).or_default() += weight;
+        *stacked.entry((owner, innermost(snapshot, stack))).or_default() += weight;
         take(missing.entry(owner).or_default(), weight);
     }
     let rest = |sample: &Sample| {
@@ -100,6 +108,9 @@ pub fn complete(snapshot: &Snapshot) -> Result<Cow<'_, Snapshot>> {
     let mut has_stacks = vec![false; snapshot.events.len()];
     snapshot.stacks.iter().for_each(|stack| has_stacks[stack.event as usize] = true);
     let (mut whole, mut frames, mut cut) = (Cow::Borrowed(snapshot), HashMap::default(), None);
+    if snapshot.stacks.iter().any(|stack| is_lost(snapshot, stack)) {
+        whole.to_mut().stacks.retain(|stack| !is_lost(snapshot, stack));
+    }
     for sample in stackless(snapshot) {
         let (whole, Sample { event, cgroup, hits, period, .. }) = (whole.to_mut(), sample);
         let caller = has_stacks[event as usize].then(|| {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use agent_tests::agent::{self, Trace, assert_fails, number};
 use agent_tests::cgroup::Cgroup;
-use agent_tests::crafted::{Crafted, PERIOD, Position};
+use agent_tests::crafted::{Crafted, Object, PERIOD, Place, Position};
 use agent_tests::workload::{self, Workload};
 use agent_tests::{Scratch, command, output};
 
@@ -142,7 +142,12 @@ fn pprof_has_stacks_and_the_labels_of_pods() {
 }
 
 fn folded_stacks_are_exact() {
-    let (_scratch, file) = saved(&shop());
+    // Of the four samples of `lost`, one has what the agent stores for a stack that it has lost.
+    let mut shop = shop();
+    shop.stack(&["cut"], 1).snapshot.samples.pop();
+    shop.snapshot.objects.push(Object { path: "[truncated]".into(), ..Object::default() });
+    shop.snapshot.sites.last_mut().unwrap().place = Place { object: 1, ..Place::default() };
+    let (_scratch, file) = saved(&shop);
     let folded = |options: &str| agent::text(&format!("export {file} --format folded {options}"));
     let db = "/pods/db;main;vault;copy 36\n/pods/db;[truncated];lost 4\n";
     let web = "/pods/web;main 5\n/pods/web;main;parse;peek 30\n/pods/web;main::init 5\n\
@@ -338,7 +343,7 @@ fn a_closed_pipe_ends_quietly() {
     }
     let (_scratch, file) = saved(&large);
     let exports =
-        ["pprof", "folded", "flamegraph", "csv"].map(|it| format!("export --format {it}"));
+        ["pprof", "folded", "flamegraph", "csv", "html"].map(|it| format!("export --format {it}"));
     let diffs =
         ["text", "json", "flamegraph"].map(|it| format!("diff {file} --top all --format {it}"));
     for line in exports.into_iter().chain(diffs).chain(["merge -o -".into()]) {
