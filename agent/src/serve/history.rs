@@ -29,7 +29,7 @@ pub struct Entry {
 
 impl Entry {
     pub fn of(snapshot: &Snapshot, bytes: u64) -> Self {
-        let last = snapshot.covered().into_iter().last();
+        let last = snapshot.covered().last();
         let (start, bytes) = (snapshot.start_unix_ns, bytes.next_multiple_of(BLOCK));
         Self { start, end: last.map_or(start, |window| window.end), bytes }
     }
