@@ -54,6 +54,16 @@ fn make_unique<'a>(names: impl Iterator<Item = &'a mut String>) {
     }
 }
 
+fn check_columns(needed: usize) -> Result<()> {
+    ensure!(
+        needed <= limits::COLUMNS,
+        "too many events: they need {needed} perf counters, with one for each hardware group's clock, \
+         and the limit is {}",
+        limits::COLUMNS
+    );
+    Ok(())
+}
+
 struct Planner<'a, T> {
     request: &'a Request,
     trial: T,
@@ -102,6 +112,12 @@ impl Plan {
 
 impl<T: Trial> Planner<'_, T> {
     fn count(&mut self) -> Result<()> {
+        // Trials keep descriptors, so what fits in no split between the two scopes is not tried.
+        let events = self.request.counted.iter().flatten();
+        let least = events.filter(|event| known_without_perf(event).is_none()).count();
+        if least > 2 * limits::COLUMNS {
+            return check_columns(least);
+        }
         let mut together: Vec<Members> = Vec::new();
         for given in &self.request.counted {
             let mut hardware = Vec::new();
@@ -135,14 +151,7 @@ impl<T: Trial> Planner<'_, T> {
                 timed: false,
             });
         }
-        let needed = plan.columns(Scope::Cpu).max(plan.columns(Scope::Cgroup));
-        ensure!(
-            needed <= limits::COLUMNS,
-            "too many events: they need {needed} perf counters, with one for each hardware group's clock, \
-             and the limit is {}",
-            limits::COLUMNS
-        );
-        Ok(())
+        check_columns(plan.columns(Scope::Cpu).max(plan.columns(Scope::Cgroup)))
     }
 
     /// Returns the counter if it needs a perf event.

@@ -162,7 +162,7 @@ fn the_mapped_code_is_annotated_after_its_file_is_replaced() {
         let trace = Trace::start(&format!("--cgroup {cgroup} -o {scratch}/s"));
         is_seen_first.then(|| workload.step());
         // As a package manager does it.
-        fs::copy(agent_tests::program("guest-init"), format!("{scratch}/new")).unwrap();
+        fs::copy(agent_tests::program("agent"), format!("{scratch}/new")).unwrap();
         fs::rename(format!("{scratch}/new"), format!("{scratch}/app")).unwrap();
         workload.step();
         trace.stop().assert_hot("spin");
@@ -174,6 +174,8 @@ fn the_mapped_code_is_annotated_after_its_file_is_replaced() {
 fn right_paths(snapshot: &str, count: u64) -> u64 {
     let stacks = crate::imports::folded(snapshot);
     let paths = stacks.iter().filter(|(stack, _)| stack.ends_with(";path_end"));
+    // That is what remains of a stack that was lost.
+    let paths = paths.filter(|(stack, _)| *stack != "[truncated];path_end");
     let mut numbers = BTreeSet::new();
     for (stack, hits) in paths {
         let calls = stack.rsplit(';').filter(|name| ["path_zero", "path_one"].contains(name));
@@ -227,7 +229,8 @@ fn shrunk_maps_lose_stacks_openly_and_recover() {
 
     let lost = |map: &str| number(&report.0["lost"][map]);
     let faults = report.hits(|_| true) + lost("samples_map");
-    assert_eq!((stacks.values().sum(), stacks["[truncated]"]), (faults, lost("stacks_map")));
+    let kept = stacks.iter().filter(|(stack, _)| stack.split(';').count() > 2);
+    assert_eq!(kept.map(|(_, hits)| hits).sum::<u64>() + lost("stacks_map"), faults);
     assert_near("the faults", faults, 500 + 101 * 100, 0.5);
     assert!(agent::text(&format!("report {snapshot}")).contains("the stacks map was full"));
 }

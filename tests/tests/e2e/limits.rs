@@ -58,7 +58,12 @@ fn events_and_rates() {
         ("-F 99999999".into(), &["perf_event_max_sample_rate"]),
         ("--sample cpu-clock -c 100".into(), &["nanoseconds", "10000"]),
     ] {
-        assert_fails(&mut brief_trace(&cgroup, &options), 1, phrases);
+        // The refusal must come before the descriptors run out.
+        assert_fails(
+            limit(&mut brief_trace(&cgroup, &options), Resource::Nofile, 4096),
+            1,
+            phrases,
+        );
     }
 }
 
