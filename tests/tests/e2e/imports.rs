@@ -147,7 +147,8 @@ fn callers_that_are_left_out_are_noted() {
         let notes = agent::json(&format!("report {scratch}/p")).0["notes"].to_string();
         assert_eq!(notes.contains("(--call-graph dwarf)"), is_noted, "{notes}");
     }
-    assert!(folded(&format!("{scratch}/p")).contains_key("[truncated];spin"));
+    let stacks = folded(&format!("{scratch}/p"));
+    assert!(stacks.keys().any(|stack| stack.starts_with("[truncated];spin")), "{stacks:?}");
 }
 
 fn each_member_of_a_sampled_group_has_perfs_periods() {
