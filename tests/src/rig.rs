@@ -36,6 +36,8 @@ pub enum Feature {
     /// Cgroup v2 with no controller enabled.
     FreshV2,
     Kcore,
+    /// The memory controller of cgroup v1, or that of v2 for the root's children.
+    MemoryLimits,
     /// The folder that [`recordings`] names.
     Recordings,
     BranchRecords,
@@ -131,6 +133,10 @@ impl Feature {
             Self::Breakpoints => doctor_finds("breakpoints"),
             Self::Release => std::env::var_os("AGENT_TEST_RELEASE").is_some(),
             Self::Installed => std::env::var_os("AGENT_TEST_INSTALLED").is_some(),
+            Self::MemoryLimits => {
+                Path::new("/sys/fs/cgroup/memory/tasks").exists()
+                    || has_word("/sys/fs/cgroup/cgroup.subtree_control", "memory")
+            }
             Self::Kcore => Path::new("/proc/kcore").exists(),
         }
     }

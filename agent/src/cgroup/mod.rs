@@ -1,5 +1,6 @@
 //! Cgroup identity: which hierarchy, which subtrees, and what each id is called.
 
+pub mod allowance;
 pub mod hierarchy;
 pub mod memory;
 pub mod pods;

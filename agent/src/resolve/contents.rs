@@ -2,7 +2,7 @@
 //!
 //! They are read, never mapped, so a file that shrinks raises no signal.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -10,10 +10,13 @@ use object::{ObjectSegment, ReadCache, ReadCacheOps, ReadRef};
 
 use super::handle::Handle;
 use super::reader::{Status, WHY_SILENT};
+use crate::cgroup::allowance;
 use crate::snapshot::Segment;
 
 /// The largest table or section that is read.
 pub const LARGEST_PART: u64 = 512 << 20;
+/// From this size on, a part is read only if there is memory for it.
+const LARGE_PART: u64 = 256 << 10;
 
 /// A file as it was when it was opened. Once it has been written to, every read fails.
 pub struct Contents {
@@ -22,6 +25,7 @@ pub struct Contents {
     /// A checksum of the headers and the build id, and the change time at which it last held.
     start: (u32, Cell<i128>),
     has_changed: Cell<bool>,
+    lacked_memory: Cell<bool>,
 }
 
 fn checksum_of_start(file: &Handle) -> Option<(u32, Status)> {
@@ -35,7 +39,13 @@ impl Contents {
         let file = file.into();
         let (checksum, metadata) = checksum_of_start(&file)?;
         let start = (checksum, Cell::new(metadata.changed));
-        Some(Rc::new(Self { file, metadata, start, has_changed: false.into() }))
+        Some(Rc::new(Self {
+            file,
+            metadata,
+            start,
+            has_changed: false.into(),
+            lacked_memory: false.into(),
+        }))
     }
 
     fn is_same(&self, now: Status) -> bool {
@@ -59,7 +69,11 @@ impl Contents {
     pub fn why_unreadable(&self) -> Option<&'static str> {
         let changed =
             self.has_changed.get().then_some("the file was overwritten before it was read");
-        self.file.refused().map(|_| WHY_SILENT).or(changed)
+        self.file
+            .refused()
+            .map(|_| WHY_SILENT)
+            .or(changed)
+            .or(self.lacked_memory.get().then_some(allowance::WHY_SHORT))
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Option<()> {
@@ -125,13 +139,33 @@ impl ReadCacheOps for Cursor {
 }
 
 /// Keeps the parts that the ELF parser has asked for, until it is dropped.
-pub struct Parts(ReadCache<Cursor>, Status);
+pub struct Parts {
+    cache: ReadCache<Cursor>,
+    contents: Rc<Contents>,
+    /// The offsets and sizes of the large ones.
+    large: RefCell<Vec<(u64, u64)>>,
+}
 
 pub type Elf<'a> = object::File<'a, &'a Parts>;
 
 impl Parts {
     pub fn new(contents: &Rc<Contents>) -> Self {
-        Self(ReadCache::new(Cursor(contents.clone(), 0)), contents.metadata)
+        Self {
+            cache: ReadCache::new(Cursor(contents.clone(), 0)),
+            contents: contents.clone(),
+            large: RefCell::default(),
+        }
+    }
+
+    fn has_memory_for(&self, offset: u64, size: u64) -> bool {
+        if size < LARGE_PART || self.large.borrow().contains(&(offset, size)) {
+            return true;
+        }
+        // An index is made of most.
+        let is_allowed = allowance::allows(2 * size);
+        self.large.borrow_mut().extend(is_allowed.then_some((offset, size)));
+        self.contents.lacked_memory.update(|lacked| lacked || !is_allowed);
+        is_allowed
     }
 
     pub fn elf(&self) -> Option<Elf<'_>> {
@@ -141,14 +175,17 @@ impl Parts {
 
 impl<'a> ReadRef<'a> for &'a Parts {
     fn len(self) -> Result<u64, ()> {
-        (&self.0).len()
+        (&self.cache).len()
     }
 
     fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
-        if size > LARGEST_PART || !self.1.can_hold(size) {
+        if size > LARGEST_PART
+            || !self.contents.metadata.can_hold(size)
+            || !self.has_memory_for(offset, size)
+        {
             Err(())
         } else {
-            (&self.0).read_bytes_at(offset, size)
+            (&self.cache).read_bytes_at(offset, size)
         }
     }
 

@@ -250,6 +250,12 @@ impl Files {
         released
     }
 
+    /// Closes every file.
+    pub fn release_all(&mut self) -> Vec<Sampled<Binary>> {
+        self.by_id.clear();
+        self.open.drain().map(|(_, open)| open.binary).collect()
+    }
+
     pub fn is_full(&self) -> bool {
         self.open.len() >= MOST_OPEN
     }

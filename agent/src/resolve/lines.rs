@@ -12,6 +12,7 @@ use super::contents::{Elf, LARGEST_PART};
 use super::demangle::demangle;
 use super::reader::Status;
 use super::root::Root;
+use crate::cgroup::allowance;
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Line, Position};
@@ -56,12 +57,27 @@ fn sections<'a>(elf: &Elf<'a>) -> DwarfSections<Cow<'a, [u8]>> {
     sections
 }
 
+/// Unpacked.
+fn dwarf_size(elf: &Elf) -> u64 {
+    let dwarf = elf.sections().filter(|section| {
+        section
+            .name()
+            .is_ok_and(|name| name.starts_with(".debug_") && !name.starts_with(".debug_loc"))
+    });
+    let sizes =
+        dwarf.filter_map(|section| Some(section.compressed_file_range().ok()?.uncompressed_size));
+    sizes.filter(|size| *size <= LARGEST_PART).sum()
+}
+
 /// Calls `work` with the DWARF of `elf`.
 pub fn with_dwarf<T>(
     elf: &Elf,
     supplement: Option<&Elf>,
     work: impl FnOnce(&mut dyn LineTable) -> T,
 ) -> Option<T> {
+    // What is parsed of it takes about as much again.
+    let size = dwarf_size(elf) + supplement.map_or(0, dwarf_size);
+    allowance::allows(size.saturating_mul(2)).then_some(())?;
     let (sections, supplement) = (sections(elf), supplement.map(sections));
     let dwarf = sections
         .borrow_with_sup(supplement.as_ref(), |section| EndianSlice::new(section, LittleEndian));

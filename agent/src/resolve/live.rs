@@ -12,6 +12,7 @@ use agent_common::branches::{BranchKey, BranchSum, shape};
 use agent_common::samples::{SampleKey, SampleSum, is_kernel};
 
 use self::stacks::Walked;
+use super::binary::Binary;
 use super::code::{End, Need, Sampled};
 use super::files::{self, Files};
 use super::host::Host;
@@ -24,10 +25,11 @@ use super::targets::{self, Target};
 use super::unwind::Captured;
 use super::{Detail, process, spans};
 use crate::analysis::disassemble::holds;
+use crate::cgroup::allowance;
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{BranchKind, FileOffset, Outcomes, Sample, Span};
-use crate::sys::clock;
+use crate::sys::{clock, memory};
 
 enum Item<C> {
     Stack(C),
@@ -111,6 +113,7 @@ impl<R: RecordSource> Resolver<R> {
         end: u64,
     ) -> Vec<Target> {
         self.host.catch_up();
+        let is_short = self.is_short_of_memory();
         let samples = samples
             .into_iter()
             .map(|(path, key, sum)| (sum.last, key.origin.pid, path, Item::Sample(key, sum)));
@@ -133,6 +136,17 @@ impl<R: RecordSource> Resolver<R> {
             }
             let cgroup = self.builder.cgroup(&path);
             match item {
+                Item::Sample(SampleKey { origin, .. }, SampleSum { hits, period, .. })
+                    if is_short =>
+                {
+                    let place =
+                        End::unnamed(&mut self.builder, "[unknown]", allowance::WHY_SHORT, 0).place;
+                    self.builder.add_sample(
+                        place,
+                        Sample { event: origin.event, cgroup, hits, period, ..Sample::default() },
+                    );
+                }
+                _ if is_short => {}
                 Item::Stack(stack) => self.add_stack(cgroup, &stack),
                 Item::Branch(key, sum) => self.add_branch(cgroup, key, sum),
                 Item::Sample(
@@ -278,10 +292,26 @@ impl<R: RecordSource> Resolver<R> {
 
     /// Lets go of the files of processes that have gone, so that their containers can be unmounted.
     fn release(&mut self) {
-        for binary in self.files.release() {
+        let released = self.files.release();
+        self.describe(released);
+    }
+
+    fn describe(&mut self, released: Vec<Sampled<Binary>>) {
+        for binary in released {
             let chosen = self.detail.choose(&self.builder, binary.functions());
             binary.describe(&mut self.builder, &chosen);
         }
+    }
+
+    /// Sheds the files' tables if it is. If that is not enough, the snapshot must stop growing.
+    fn is_short_of_memory(&mut self) -> bool {
+        if allowance::allows(0) {
+            return false;
+        }
+        let released = self.files.release_all();
+        self.describe(released);
+        memory::trim();
+        !allowance::allows(0)
     }
 
     /// Completes and returns what has been added so far, and goes on with `next`.
@@ -299,7 +329,9 @@ impl<R: RecordSource> Resolver<R> {
             binary.describe(&mut done, &chosen);
             binary.forget();
         }
-        done.snapshot.notes.extend(self.files.reader.take_note());
+        done.snapshot
+            .notes
+            .extend(self.files.reader.take_note().into_iter().chain(allowance::take_note()));
         done
     }
 }

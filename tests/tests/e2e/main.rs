@@ -18,6 +18,7 @@ mod imports;
 mod install;
 mod limits;
 mod list;
+mod memory;
 mod names;
 mod peers;
 mod pids;
@@ -146,6 +147,7 @@ fn main() {
         top::TESTS,
         faults::TESTS,
         limits::TESTS,
+        memory::TESTS,
         guides::TESTS,
         install::TESTS,
         host::TESTS,

@@ -1,9 +1,11 @@
 //! Measures the agent beside its peers. Each tool's answer is checked, so a wrong run cannot win.
 
 mod answer;
+mod bperf;
 mod overhead;
 mod peers;
 mod serve;
+mod stacks;
 mod table;
 mod usage;
 mod wide;
@@ -24,6 +26,7 @@ fn main() {
         ("tracepoint", overhead::tracepoint),
         ("hardware", overhead::hardware),
         ("probes", overhead::probes),
+        ("stacks", stacks::run),
         ("import", answer::import),
         ("redis", answer::redis),
         ("rustc", answer::rustc),

@@ -6,6 +6,7 @@ use agent_tests::real::Redis;
 use agent_tests::rig::Feature;
 use agent_tests::{Scratch, command, output, workload};
 
+use crate::bperf;
 use crate::peers::{self, beside, perf_count};
 use crate::table::{Compare, race};
 
@@ -64,6 +65,12 @@ pub fn switch() {
             ("untraced", &|| alone(1)),
             ("perf stat --for-each-cgroup, 100 cgroups", &|| {
                 switch_under_perf(&hundred.1, 1, SOFTWARE)
+            }),
+            ("a program like perf stat --bpf-counters", &|| {
+                let counters = bperf::Counters::start(&hundred.1);
+                let (cost, switches) =
+                    timed(&hundred.1[0], &format!("time-switch={}", hundred.1[1]));
+                checked(cost, counters.switches(), switches)
             }),
             ("an empty BPF program", &|| empty(1)),
             ("agent, 2 cgroups", &|| switch_under_agent(&two, 1, &events)),
@@ -135,6 +142,13 @@ pub fn throughput() {
                 )
             }),
             ("perf stat -G", &|| under_perf(format!("stat -e {SOFTWARE}"), "context-switches")),
+            ("empty programs on the switch and a timer", &|| {
+                let floor = (
+                    peers::empty_on_raw_tracepoint(c"sched_switch"),
+                    peers::empty_on_timer(1, 997),
+                );
+                (floor, requests_a_second()).1
+            }),
             ("agent trace", &|| {
                 let trace = Trace::start(&format!("--cgroup {server}"));
                 let (figure, report) = (requests_a_second(), trace.stop());
