@@ -1,6 +1,5 @@
 //! Cgroup identity: which hierarchy, which subtrees, and what each id is called.
 
-pub mod allowance;
 pub mod hierarchy;
 pub mod memory;
 pub mod pods;

@@ -9,7 +9,7 @@ use agent_common::stacks::{Head, PAGE, Ring, Summary, page_index};
 use anyhow::Result;
 
 use super::plan::Plan;
-use crate::cgroup::allowance;
+use crate::cgroup::memory;
 use crate::resolve::unwind::Captured;
 use crate::sys::maps::{Map, SharedArray};
 
@@ -89,7 +89,7 @@ impl Stacks {
                 (4 * plan.samples_per_second()).clamp(*RING_PAGES.start(), *RING_PAGES.end());
             let wanted = plan.map_entries.unwrap_or(by_rate).next_power_of_two().min(MOST_PAGES);
             let affordable =
-                allowance::limit().map_or(usize::MAX, |bytes| (bytes / 8 / PAGE) as usize);
+                memory::limit().map_or(usize::MAX, |bytes| (bytes / 8 / PAGE) as usize);
             let share = (affordable.min(wanted * FULL_RINGS) / cpus).max(FEWEST_PAGES).min(wanted);
             pages_per_cpu = 1 << share.ilog2();
         }

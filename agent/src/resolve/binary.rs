@@ -93,10 +93,10 @@ impl Binary {
         let go = Go::new(&elf, &self.contents);
         let fuller = debug.as_ref().filter(|_| elf.symbols().next().is_none());
         let fuller = fuller
-            .map(|debug| Symbols::new(Parts::new(debug)))
+            .map(|debug| Symbols::new(&Parts::new(debug)))
             .filter(|symbols| !symbols.is_stripped());
         let packed = fuller.is_none().then(|| mini::unpack(&elf)).flatten();
-        let symbols = fuller.unwrap_or_else(|| Symbols::new(parts).with_packed(packed));
+        let symbols = fuller.unwrap_or_else(|| Symbols::new(&parts).with_packed(packed));
         let why_unnamed = match symbols.is_stripped() {
             true => "it is stripped, and its debug symbols are not installed",
             false => "no symbol covers the address",
@@ -223,16 +223,24 @@ impl Code for Binary {
             .partition(|index| is_go(builder.snapshot.functions[**index as usize].address));
         let (go_sites, sites): (Vec<_>, Vec<_>) =
             sites.iter().partition(|(_, address)| is_go(*address));
+        let starts =
+            functions.iter().map(|index: &u32| builder.snapshot.functions[*index as usize].address);
+        let mut addresses: Vec<_> =
+            starts.chain(sites.iter().map(|(_, address)| *address)).collect();
+        addresses.sort_unstable();
         let mut add = |functions: &[u32], sites: &[_], table: &mut dyn LineTable| {
             let wanted = lines::add_lines(builder, functions, sites, table);
             lines::add_text(builder, wanted, &self.root, &self.contents.metadata);
         };
         go.iter().for_each(|go| add(&go_functions, &go_sites, &mut go.lines()));
-        let is_needed = !functions.is_empty() || !sites.is_empty();
-        let Some(parts) = debug.as_ref().filter(|_| is_needed).map(Parts::new) else { return };
+        let Some(parts) = debug.as_ref().filter(|_| !addresses.is_empty()).map(Parts::new) else {
+            return;
+        };
         let Some(elf) = parts.elf() else { return };
         let supplement = debug::supplement(&elf, &self.root).as_ref().map(Parts::new);
         let supplement = supplement.as_ref().and_then(Parts::elf);
-        lines::with_dwarf(&elf, supplement.as_ref(), |table| add(&functions, &sites, table));
+        lines::with_dwarf(&elf, supplement.as_ref(), &addresses, |table| {
+            add(&functions, &sites, table)
+        });
     }
 }

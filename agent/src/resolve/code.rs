@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::symbols::Symbol;
 use crate::analysis::disassemble::{Instruction, decode};
+use crate::cgroup::memory;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Function, Object, Place};
 
@@ -161,7 +162,12 @@ impl<C: Code> Sampled<C> {
         let mut described = Vec::new();
         let mut names = HashMap::default();
         let is_wanted = |(index, has_code): &(u32, bool)| *has_code && chosen.contains(index);
-        for (&start, &(index, _)) in self.functions.iter().filter(|(_, known)| is_wanted(known)) {
+        let mut wanted: Vec<_> =
+            self.functions.iter().filter(|(_, known)| is_wanted(known)).collect();
+        // Neighbours share the pages of their names, and the snapshot is the same each time.
+        wanted.sort_unstable();
+        let affordable = wanted.chunks(32).take_while(|_| memory::allows(0)).flatten();
+        for &(&start, &(index, _)) in affordable {
             let function = &mut builder.snapshot.functions[index as usize];
             let architecture = builder.snapshot.objects[function.object as usize].architecture();
             let mut references = Vec::new();

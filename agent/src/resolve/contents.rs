@@ -10,7 +10,7 @@ use object::{ObjectSegment, ReadCache, ReadCacheOps, ReadRef};
 
 use super::handle::Handle;
 use super::reader::{Status, WHY_SILENT};
-use crate::cgroup::allowance;
+use crate::cgroup::memory;
 use crate::snapshot::Segment;
 
 /// The largest table or section that is read.
@@ -73,12 +73,23 @@ impl Contents {
             .refused()
             .map(|_| WHY_SILENT)
             .or(changed)
-            .or(self.lacked_memory.get().then_some(allowance::WHY_SHORT))
+            .or(self.lacked_memory.get().then_some(memory::WHY_SHORT))
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Option<()> {
         let (length, now) = self.file.read_recent(offset, buffer)?;
         (self.is_same(now) && length == buffer.len()).then_some(())
+    }
+
+    /// The text at `offset`, up to its NUL. C++ and Rust names can be very long.
+    pub fn text(&self, offset: u64) -> Option<Vec<u8>> {
+        let available = self.metadata.length.checked_sub(offset)?;
+        [256, 4096, 1 << 16].into_iter().find_map(|size| {
+            let mut bytes = vec![0; available.min(size) as usize];
+            self.read(offset, &mut bytes)?;
+            bytes.truncate(bytes.iter().position(|byte| *byte == 0)?);
+            Some(bytes)
+        })
     }
 
     /// Cheap, and almost surely different for two different files.
@@ -141,7 +152,7 @@ impl ReadCacheOps for Cursor {
 /// Keeps the parts that the ELF parser has asked for, until it is dropped.
 pub struct Parts {
     cache: ReadCache<Cursor>,
-    contents: Rc<Contents>,
+    pub contents: Rc<Contents>,
     /// The offsets and sizes of the large ones.
     large: RefCell<Vec<(u64, u64)>>,
 }
@@ -162,7 +173,7 @@ impl Parts {
             return true;
         }
         // An index is made of most.
-        let is_allowed = allowance::allows(2 * size);
+        let is_allowed = memory::allows(2 * size);
         self.large.borrow_mut().extend(is_allowed.then_some((offset, size)));
         self.contents.lacked_memory.update(|lacked| lacked || !is_allowed);
         is_allowed

@@ -4,15 +4,16 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
-use addr2line::gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
+use addr2line::gimli::{self, DwarfSections, EndianSlice, LittleEndian, SectionId};
 use object::{Object, ObjectSection};
 
 use super::contents::{Elf, LARGEST_PART};
 use super::demangle::demangle;
 use super::reader::Status;
 use super::root::Root;
-use crate::cgroup::allowance;
+use crate::cgroup::memory;
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Line, Position};
@@ -21,7 +22,8 @@ const LARGEST_SOURCE: u64 = 32 << 20;
 const LONGEST_LINE: usize = 240;
 pub const DEEPEST_INLINING: usize = 128;
 
-type Context<'a> = addr2line::Context<EndianSlice<'a, LittleEndian>>;
+type Slice<'a> = EndianSlice<'a, LittleEndian>;
+type Context<'a> = addr2line::Context<Slice<'a>>;
 
 /// The lines whose text is wanted, by the index of their source.
 pub type Wanted = BTreeMap<u32, BTreeSet<u32>>;
@@ -69,25 +71,61 @@ fn dwarf_size(elf: &Elf) -> u64 {
     sizes.filter(|size| *size <= LARGEST_PART).sum()
 }
 
-/// Calls `work` with the DWARF of `elf`.
-pub fn with_dwarf<T>(
+/// Makes the reader pass over the units that are known to have none of `addresses`, by giving them
+/// no abbreviations. Theirs would take most of the time and memory: 25 MB in the C library.
+fn leave_out_others(dwarf: &mut gimli::Dwarf<Slice>, addresses: &[u64]) -> gimli::Result<()> {
+    let (mut is_needed, mut headers) = (HashMap::new(), dwarf.debug_aranges.headers());
+    while let Some(header) = headers.next()? {
+        let mut ranges = header.entries();
+        while let Some(gimli::Range { begin, end }) = ranges.next()?.map(|entry| entry.range()) {
+            let next = addresses.get(addresses.partition_point(|address| *address < begin));
+            *is_needed.entry(header.debug_info_offset()).or_default() |=
+                next.is_some_and(|next| *next < end);
+        }
+    }
+    let (mut tables, mut units) = (HashMap::new(), dwarf.units());
+    while let Some(unit) = units.next()? {
+        let is_needed =
+            unit.debug_info_offset().and_then(|offset| is_needed.get(&offset)) != Some(&false);
+        *tables.entry(unit.debug_abbrev_offset()).or_insert(false) |= is_needed;
+    }
+    let empty = Arc::<gimli::Abbreviations>::default();
+    for (table, _) in tables.into_iter().filter(|(_, is_needed)| !is_needed) {
+        dwarf.abbreviations_cache.set::<Slice>(table, empty.clone());
+    }
+    Ok(())
+}
+
+/// Calls `work` with the DWARF that `elf` has for the sorted `addresses`. If that refers to other
+/// units, as after link-time optimisation, it is called again with all of them.
+pub fn with_dwarf(
     elf: &Elf,
     supplement: Option<&Elf>,
-    work: impl FnOnce(&mut dyn LineTable) -> T,
-) -> Option<T> {
+    addresses: &[u64],
+    mut work: impl FnMut(&mut dyn LineTable),
+) -> Option<()> {
     // What is parsed of it takes about as much again.
     let size = dwarf_size(elf) + supplement.map_or(0, dwarf_size);
-    allowance::allows(size.saturating_mul(2)).then_some(())?;
+    memory::allows(size.saturating_mul(2)).then_some(())?;
     let (sections, supplement) = (sections(elf), supplement.map(sections));
-    let dwarf = sections
-        .borrow_with_sup(supplement.as_ref(), |section| EndianSlice::new(section, LittleEndian));
-    let context = Context::from_dwarf(dwarf).ok()?;
-    Some(work(&mut Dwarf { context: &context, demangled: HashMap::new() }))
+    for is_whole in [false, true] {
+        let mut dwarf = sections
+            .borrow_with_sup(supplement.as_ref(), |section| Slice::new(section, LittleEndian));
+        if !is_whole && leave_out_others(&mut dwarf, addresses).is_err() {
+            continue;
+        }
+        let context = Context::from_dwarf(dwarf).ok()?;
+        let mut table = Dwarf { context: &context, demangled: HashMap::new(), has_failed: false };
+        work(&mut table);
+        (table.has_failed && memory::allows(size.saturating_mul(4))).then_some(())?;
+    }
+    None
 }
 
 struct Dwarf<'a> {
     context: &'a Context<'a>,
     demangled: HashMap<&'a [u8], String>,
+    has_failed: bool,
 }
 
 impl LineTable for Dwarf<'_> {
@@ -98,7 +136,9 @@ impl LineTable for Dwarf<'_> {
     }
 
     fn frames(&mut self, address: u64) -> Option<Vec<SourceFrame>> {
-        let mut frames = self.context.find_frames(address).skip_all_loads().ok()?;
+        let frames = self.context.find_frames(address).skip_all_loads();
+        self.has_failed |= frames.is_err();
+        let mut frames = frames.ok()?;
         let frames = std::iter::from_fn(|| frames.next().ok().flatten()).take(DEEPEST_INLINING);
         let frames = frames.map(|frame| {
             let (file, line) =

@@ -25,11 +25,11 @@ use super::targets::{self, Target};
 use super::unwind::Captured;
 use super::{Detail, process, spans};
 use crate::analysis::disassemble::holds;
-use crate::cgroup::allowance;
+use crate::cgroup::memory;
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{BranchKind, FileOffset, Outcomes, Sample, Span};
-use crate::sys::{clock, memory};
+use crate::sys::{self, clock};
 
 enum Item<C> {
     Stack(C),
@@ -140,7 +140,7 @@ impl<R: RecordSource> Resolver<R> {
                     if is_short =>
                 {
                     let place =
-                        End::unnamed(&mut self.builder, "[unknown]", allowance::WHY_SHORT, 0).place;
+                        End::unnamed(&mut self.builder, "[unknown]", memory::WHY_SHORT, 0).place;
                     self.builder.add_sample(
                         place,
                         Sample { event: origin.event, cgroup, hits, period, ..Sample::default() },
@@ -305,13 +305,13 @@ impl<R: RecordSource> Resolver<R> {
 
     /// Sheds the files' tables if it is. If that is not enough, the snapshot must stop growing.
     fn is_short_of_memory(&mut self) -> bool {
-        if allowance::allows(0) {
+        if memory::allows(0) {
             return false;
         }
         let released = self.files.release_all();
         self.describe(released);
-        memory::trim();
-        !allowance::allows(0)
+        sys::memory::trim();
+        !memory::allows(0)
     }
 
     /// Completes and returns what has been added so far, and goes on with `next`.
@@ -331,7 +331,7 @@ impl<R: RecordSource> Resolver<R> {
         }
         done.snapshot
             .notes
-            .extend(self.files.reader.take_note().into_iter().chain(allowance::take_note()));
+            .extend(self.files.reader.take_note().into_iter().chain(memory::take_note()));
         done
     }
 }

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::rc::Rc;
 
-use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolIndex, SymbolKind};
+use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
+use object::{Endianness, elf};
 
 use super::contents::{Contents, Elf, Parts};
 use super::demangle::demangle;
@@ -17,61 +18,116 @@ pub struct Symbol {
 struct Entry {
     address: u64,
     size: u32,
-    index: u32,
+    /// In the table of names.
+    name: u32,
 }
 
 pub struct Symbols {
-    parts: Parts,
+    contents: Rc<Contents>,
+    /// The offset in the file of the table of names.
+    names: u64,
     /// Whether the file is stripped, and has only the symbols that it exports.
     dynamic: bool,
+    /// Those at one address are aliases.
     entries: Vec<Entry>,
-    /// Whether functions may be missing from `entries`.
-    is_partial: bool,
     /// Those of MiniDebugInfo, which leaves out the exported ones.
     packed: Option<Box<Symbols>>,
 }
 
-fn is_code<'a>(elf: &Elf, symbol: &impl ObjectSymbol<'a>) -> bool {
-    let in_code = || {
-        elf.section_by_index(symbol.section_index()?)
-            .ok()
-            .filter(|own| own.kind() == SectionKind::Text)
-    };
-    match symbol.kind() {
-        SymbolKind::Text => symbol.section_index().is_some(),
-        // Assembly often leaves out the type.
-        SymbolKind::Unknown => symbol.size() > 0 && in_code().is_some(),
-        _ => false,
+/// A function in the symbol table.
+struct Listed {
+    entry: Entry,
+    /// In perf's order of preference among aliases: global, local, weak.
+    binding: u8,
+    /// The bytes from it to the end of its section.
+    room: u32,
+}
+
+/// Returns the offset of the names too.
+fn list<'a, Header: FileHeader<Endian = Endianness>>(
+    file: &ElfFile<'a, Header, &'a Parts>,
+    dynamic: bool,
+) -> Option<(u64, Vec<Listed>)> {
+    let (endian, sections) = (file.endian(), file.elf_section_table());
+    let table = if dynamic { file.elf_dynamic_symbol_table() } else { file.elf_symbol_table() };
+    let functions = table.enumerate().filter_map(|(index, symbol)| {
+        let section = sections.section(table.symbol_section(endian, symbol, index).ok()??).ok()?;
+        let (address, size): (u64, u64) =
+            (symbol.st_value(endian).into(), symbol.st_size(endian).into());
+        let is_code = match symbol.st_type() {
+            elf::STT_FUNC | elf::STT_GNU_IFUNC => true,
+            // Assembly often leaves out the type.
+            elf::STT_NOTYPE => {
+                size > 0 && section.sh_flags(endian).into() & u64::from(elf::SHF_EXECINSTR) != 0
+            }
+            _ => false,
+        };
+        let room = section
+            .sh_size(endian)
+            .into()
+            .checked_sub(address.checked_sub(section.sh_addr(endian).into())?)?;
+        is_code.then(|| Listed {
+            entry: Entry {
+                address,
+                size: size.try_into().unwrap_or(0),
+                name: symbol.st_name(endian),
+            },
+            binding: 2 * u8::from(symbol.is_weak()) + u8::from(symbol.is_local()),
+            room: room.try_into().unwrap_or(u32::MAX),
+        })
+    });
+    Some((
+        sections.section(table.string_section()).ok()?.sh_offset(endian).into(),
+        functions.collect(),
+    ))
+}
+
+/// With `is_partial`, functions may be missing from the list.
+fn index(mut listed: Vec<Listed>, is_partial: bool) -> Vec<Entry> {
+    listed.sort_unstable_by_key(|it| {
+        (it.entry.address, Reverse(it.entry.size), it.binding, it.entry.name)
+    });
+    let (mut entries, mut end) = (Vec::with_capacity(listed.len()), 0);
+    let mut places = listed.chunk_by(|a, b| a.entry.address == b.entry.address).peekable();
+    while let Some(aliases) = places.next() {
+        let Listed { entry: Entry { address, size, .. }, binding, room } = aliases[0];
+        let to_next = places.peek().map_or(0, |next| next[0].entry.address - address);
+        let reach = match size {
+            // A label inside a function does not end it.
+            0 if address < end => continue,
+            // Without a size it reaches to the next function, if all functions are known.
+            0 if !is_partial => to_next.min(room.into()) as u32,
+            size => size.min(room),
+        };
+        end = end.max(address.saturating_add(size.into()));
+        let best =
+            aliases.iter().take_while(|it| (it.entry.size, it.binding) == (size, binding)).take(64);
+        entries.extend(best.map(|it| Entry { size: reach, ..it.entry }));
     }
+    entries.shrink_to_fit();
+    entries
 }
 
 impl Symbols {
-    pub fn new(parts: Parts) -> Self {
-        let (mut entries, mut dynamic) = (Vec::new(), false);
-        if let Some(elf) = parts.elf() {
-            dynamic = elf.symbols().next().is_none();
-            let symbols = if dynamic { elf.dynamic_symbols() } else { elf.symbols() };
-            entries.extend(symbols.filter(|symbol| is_code(&elf, symbol)).map(|symbol| Entry {
-                address: symbol.address(),
-                size: symbol.size().try_into().unwrap_or(0),
-                index: symbol.index().0 as u32,
-            }));
-        }
-        entries.sort_unstable_by_key(|entry| (entry.address, entry.size));
-        // A label inside a function does not end it.
-        let mut end = 0;
-        entries.retain(|entry| {
-            let label = entry.size == 0 && entry.address < end;
-            end = end.max(entry.address.saturating_add(entry.size.into()));
-            !label
-        });
-        entries.shrink_to_fit();
-        Self { parts, dynamic, entries, is_partial: dynamic, packed: None }
+    pub fn new(parts: &Parts) -> Self {
+        Self::read(parts, false)
+    }
+
+    fn read(parts: &Parts, is_partial: bool) -> Self {
+        let elf = parts.elf();
+        let dynamic = elf.as_ref().is_some_and(|elf| object::Object::symbols(elf).next().is_none());
+        let listed = match &elf {
+            Some(Elf::Elf64(file)) => list(file, dynamic),
+            Some(Elf::Elf32(file)) => list(file, dynamic),
+            _ => None,
+        };
+        let (names, listed) = listed.unwrap_or_default();
+        let entries = index(listed, is_partial || dynamic);
+        Self { contents: parts.contents.clone(), names, dynamic, entries, packed: None }
     }
 
     pub fn with_packed(self, packed: Option<Rc<Contents>>) -> Self {
-        let packed = packed.map(|file| Self { is_partial: true, ..Self::new(Parts::new(&file)) });
-        Self { packed: packed.map(Box::new), ..self }
+        Self { packed: packed.map(|file| Self::read(&Parts::new(&file), true).into()), ..self }
     }
 
     pub fn is_stripped(&self) -> bool {
@@ -80,20 +136,12 @@ impl Symbols {
 
     /// The addresses of the function that holds `address`, and the entries that name it.
     fn locate(&self, address: u64) -> Option<(Range<u64>, &[Entry])> {
-        let (before, after) =
-            self.entries.split_at(self.entries.partition_point(|entry| entry.address <= address));
+        let before =
+            &self.entries[..self.entries.partition_point(|entry| entry.address <= address)];
         let last = before.last()?;
-        let end = match last.size {
-            // Without a size it reaches to the next function, if all functions are known.
-            0 if !self.is_partial => after.first()?.address,
-            size => last.address.checked_add(size.into())?,
-        };
-        let aliases = before
-            .iter()
-            .rev()
-            .take(64)
-            .take_while(|it| (it.address, it.size) == (last.address, last.size));
-        (address < end).then(|| (last.address..end, &before[before.len() - aliases.count()..]))
+        let end = last.address.checked_add(last.size.into())?;
+        let aliases = before.iter().rev().take_while(|it| it.address == last.address).count();
+        (address < end).then(|| (last.address..end, &before[before.len() - aliases..]))
     }
 
     pub fn start(&self, address: u64) -> Option<u64> {
@@ -105,27 +153,16 @@ impl Symbols {
         let Some((addresses, aliases)) = self.locate(address) else {
             return self.packed.as_ref()?.find(address);
         };
-        let elf = self.parts.elf()?;
-        let table = if self.dynamic { elf.dynamic_symbol_table() } else { elf.symbol_table() }?;
-        let named = aliases.iter().filter_map(|entry| {
-            let symbol = object::ObjectSymbolTable::symbol_by_index(
-                &table,
-                SymbolIndex(entry.index as usize),
-            )
-            .ok()?;
-            let section = elf.section_by_index(symbol.section_index()?).ok()?;
-            let name = symbol.name_bytes().ok().filter(|name| !name.is_empty())?;
-            let underscores = name.iter().take_while(|byte| **byte == b'_').count();
-            // perf's order of preference among aliases.
-            let rank = (
-                symbol.is_weak(),
-                symbol.is_local(),
-                underscores,
-                Reverse(name.len()),
-                entry.index,
-            );
-            (address.wrapping_sub(section.address()) < section.size()).then_some((rank, name))
-        });
-        Some(Symbol { addresses, name: demangle(named.min()?.1) })
+        let names = aliases
+            .iter()
+            .filter_map(|entry| self.contents.text(self.names.checked_add(entry.name.into())?));
+        // As in perf: the fewest underscores, and then the longest.
+        let rank = |name: &Vec<u8>| {
+            (name.iter().take_while(|byte| **byte == b'_').count(), Reverse(name.len()))
+        };
+        Some(Symbol {
+            addresses,
+            name: demangle(&names.filter(|name| !name.is_empty()).min_by_key(rank)?),
+        })
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 
 use super::history::{self, Entry};
 use crate::analysis::narrow;
-use crate::cgroup::memory::{self, Limits};
+use crate::cgroup::memory;
 use crate::snapshot::merge::Merger;
 use crate::snapshot::{Snapshot, file};
 
@@ -41,13 +41,12 @@ pub struct Extract {
     absence: Option<Error>,
     /// The resident memory at the start, and by how much that may grow.
     memory: (u64, u64),
-    limits: Limits,
 }
 
 impl Extract {
     pub fn new(subject: Subject, most_bytes: u64) -> Self {
-        let (memory, limits) = ((memory::resident().unwrap_or(0), most_bytes), Limits::find());
-        Self { subject, merger: Merger::default(), is_found: false, absence: None, memory, limits }
+        let memory = (memory::resident().unwrap_or(0), most_bytes);
+        Self { subject, merger: Merger::default(), is_found: false, absence: None, memory }
     }
 
     pub fn add(&mut self, mut snapshot: Snapshot) -> Result<()> {
@@ -72,7 +71,7 @@ impl Extract {
         let (start, most) = self.memory;
         let grown = memory::resident().unwrap_or(0).saturating_sub(start);
         ensure!(
-            grown < SMALL || grown < most.min(self.limits.room()),
+            grown < SMALL || grown < most.min(memory::room()),
             "there is no memory for more than {} MiB of it; ask for less time, or for one pod or cgroup",
             grown >> 20
         );
