@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use comfy_table::{CellAlignment, Table, presets};
+use unicode_width::UnicodeWidthStr;
 
 use super::DIM;
 use crate::names::printable;
@@ -13,22 +13,27 @@ pub fn write(
     titles: &[String],
     rows: impl IntoIterator<Item = Vec<String>>,
 ) -> io::Result<()> {
-    let mut table = Table::new();
-    table
-        .load_preset(presets::NOTHING)
-        .set_header(titles.iter().map(|title| printable(title.trim_start_matches('<'))));
-    table.add_rows(
-        rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()),
-    );
-    for (column, title) in table.column_iter_mut().zip(titles) {
-        column.set_padding((2, 0));
-        column.set_cell_alignment(if title.starts_with('<') {
-            CellAlignment::Left
-        } else {
-            CellAlignment::Right
-        });
+    let heading = titles.iter().map(|title| title.trim_start_matches('<').into()).collect();
+    // One string for all: `--top all` can have millions of cells.
+    let (mut text, mut widths) = (String::new(), vec![0; titles.len()]);
+    for row in [heading].into_iter().chain(rows) {
+        for (cell, width) in row.iter().map(|cell| printable(cell)).zip(&mut widths) {
+            *width = cell.width().max(*width);
+            text.extend([&cell, "\t"]);
+        }
+        text.push('\n');
     }
-    for (number, line) in table.lines().enumerate() {
+    let mut line = String::new();
+    for (number, row) in text.lines().enumerate() {
+        line.clear();
+        for ((cell, width), title) in row.split('\t').zip(&widths).zip(titles) {
+            let blanks = " ".repeat(width - cell.width());
+            line.extend(if title.starts_with('<') {
+                ["  ", cell, &blanks]
+            } else {
+                ["  ", &blanks, cell]
+            });
+        }
         let style = if number == 0 { DIM } else { anstyle::Style::new() };
         writeln!(out, "{style}{}{style:#}", line.trim_end())?;
     }
