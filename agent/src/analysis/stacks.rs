@@ -12,6 +12,8 @@ use crate::snapshot::{Snapshot, TRUNCATED};
 
 /// Callers with less than this part of a function's cost are left out of its tree.
 const SMALLEST_CALLER: u64 = 100;
+/// Each level takes time for every way to the function.
+const DEEPEST_CALLER: usize = 256;
 /// Functions that one part of a name may match.
 const MOST_MATCHES: usize = 16;
 
@@ -161,9 +163,11 @@ pub fn callers(snapshot: &Snapshot, calls: &Calls, event: u32, labels: &[u32]) -
         let (mut rows, mut unread) =
             (Vec::new(), vec![(Caller { depth: 0, label, weight: whole, is_only: false }, onward)]);
         while let Some((row, onward)) = unread.pop() {
-            let large = group(onward).into_iter().filter(|(_, (sum, _))| {
-                sum.period >= whole.period.div_ceil(SMALLEST_CALLER).max(1)
-            });
+            let large = group(if row.depth < DEEPEST_CALLER { onward } else { Vec::new() })
+                .into_iter()
+                .filter(|(_, (sum, _))| {
+                    sum.period >= whole.period.div_ceil(SMALLEST_CALLER).max(1)
+                });
             unread.extend(large.rev().map(|(label, (weight, onward))| {
                 (
                     Caller { depth: row.depth + 1, label, weight, is_only: weight == row.weight },

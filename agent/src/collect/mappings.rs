@@ -9,7 +9,7 @@ use bytes::{Buf, TryGetError};
 use rustix::event::epoll;
 
 use super::events;
-use crate::resolve::records::{self, Change, Record, RecordSource};
+use crate::resolve::records::{self, Change, KernelCode, Record, RecordSource};
 use crate::sys::clock;
 use crate::sys::perf::{Attr, PerfEvent, Ring, Target, abi};
 
@@ -23,6 +23,8 @@ struct Rings {
     /// By CPU, with the time of the ring's latest record.
     rings: BTreeMap<u32, (Ring, u64)>,
     waiting: Vec<Record>,
+    /// With their times.
+    kernel_code: Vec<(u64, KernelCode)>,
     gaps: u64,
 }
 
@@ -41,7 +43,7 @@ impl Rings {
         for (ring, latest) in self.rings.values_mut() {
             let (bytes, least_room) = ring.take();
             let mut rest = bytes.as_slice();
-            while let Ok(record) = next_record(&mut rest) {
+            while let Ok(record) = next_record(&mut rest, &mut self.kernel_code) {
                 *latest = record.as_ref().map_or(*latest, |record| record.time);
                 // A process outside the agent's pid namespace has pid 0.
                 self.waiting.extend(record.filter(|record| record.pid != 0));
@@ -58,13 +60,19 @@ impl Rings {
     }
 }
 
-fn next_record(bytes: &mut &[u8]) -> Result<Option<Record>, TryGetError> {
+fn next_record(
+    bytes: &mut &[u8],
+    kernel_code: &mut Vec<(u64, KernelCode)>,
+) -> Result<Option<Record>, TryGetError> {
     let (kind, misc, size) =
         (bytes.try_get_u32_ne()?, bytes.try_get_u16_ne()?, bytes.try_get_u16_ne()?);
     let requested = usize::from(size).saturating_sub(16);
     let body =
         bytes.split_off(..requested).ok_or(TryGetError { requested, available: bytes.len() })?;
     let time = bytes.try_get_u64_ne()?;
+    if kind == abi::PERF_RECORD_KSYMBOL && kernel_code.len() < BACKLOG {
+        kernel_code.push((time, KernelCode::parse(body)?));
+    }
     Ok(records::parse(kind, misc, body)?.map(|(pid, change)| Record { time, pid, change }))
 }
 
@@ -104,6 +112,7 @@ impl Mappings {
         {
             set(&mut attr, 1);
         }
+        attr.set_ksymbol(1);
         attr.set_sample_id_all(1);
         attr.set_use_clockid(1);
         attr.set_watermark(1);
@@ -160,5 +169,11 @@ impl RecordSource for Mappings {
         let mut rings = self.lock();
         rings.read();
         std::mem::take(&mut rings.waiting)
+    }
+
+    fn take_kernel_code(&self) -> Vec<KernelCode> {
+        let mut all = std::mem::take(&mut self.lock().kernel_code);
+        all.sort_by_key(|(time, _)| *time);
+        all.into_iter().map(|(_, code)| code).collect()
     }
 }

@@ -153,6 +153,11 @@ impl<C: Code> Sampled<C> {
         (self.functions, self.sites) = Default::default();
     }
 
+    /// For a function that has been replaced.
+    pub fn forget_at(&mut self, start: u64) {
+        self.functions.remove(&start);
+    }
+
     pub fn functions(&self) -> impl Iterator<Item = u32> {
         self.functions.values().map(|(index, _)| *index)
     }

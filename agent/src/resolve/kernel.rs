@@ -6,10 +6,12 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use object::ReadCache;
+use rangemap::RangeMap;
 
 use super::code::{Code, End, Need, Sampled};
 use super::contents;
 use super::demangle::demangle;
+use super::records::KernelCode;
 use super::symbols::Symbol;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Architecture, FileOffset, Object};
@@ -36,6 +38,15 @@ pub struct Kernel {
     /// Each name with its lowest address. The first is the kernel itself.
     modules: Vec<(String, u64)>,
     kcore: Option<(File, Object)>,
+    /// The start and the name of what has been made since `entries` were read. Removed code has none.
+    generated: RangeMap<u64, Option<(u64, String)>>,
+    loaded_modules: String,
+}
+
+/// The name and the address of each. The other columns change while a module stays.
+fn loaded_modules() -> String {
+    let listing = std::fs::read_to_string("/proc/modules").unwrap_or_default();
+    listing.lines().flat_map(|line| line.split(' ').step_by(5)).collect()
 }
 
 fn open_kcore() -> Option<(File, Object)> {
@@ -46,9 +57,29 @@ fn open_kcore() -> Option<(File, Object)> {
 
 impl Kernel {
     pub fn load() -> Self {
+        let loaded_modules = loaded_modules();
         let kallsyms =
             File::open("/proc/kallsyms").ok().map(|file| BufReader::with_capacity(1 << 16, file));
-        Self { kcore: open_kcore(), ..kallsyms.map_or_else(|| Self::parse(&[][..]), Self::parse) }
+        Self {
+            kcore: open_kcore(),
+            loaded_modules,
+            ..kallsyms.map_or_else(|| Self::parse(&[][..]), Self::parse)
+        }
+    }
+
+    pub fn apply(&mut self, KernelCode { addresses, name }: KernelCode) {
+        // What /proc/kallsyms hides stays hidden.
+        if !self.entries.is_empty() && !addresses.is_empty() {
+            self.generated.insert(addresses.clone(), name.map(|name| (addresses.start, name)));
+        }
+    }
+
+    pub fn may_be_in_module(&self, address: u64) -> bool {
+        self.locate(address).is_none_or(|(entry, _)| entry.module != 0)
+    }
+
+    pub fn has_other_modules(&self) -> bool {
+        !self.entries.is_empty() && loaded_modules() != self.loaded_modules
     }
 
     /// The address of one of its functions, unless they are hidden.
@@ -62,7 +93,14 @@ impl Kernel {
 
     fn parse(mut kallsyms: impl BufRead) -> Self {
         let modules = vec![("[kernel]".into(), u64::MAX)];
-        let mut kernel = Self { entries: Vec::new(), names: Vec::new(), modules, kcore: None };
+        let mut kernel = Self {
+            entries: Vec::new(),
+            names: Vec::new(),
+            modules,
+            kcore: None,
+            generated: RangeMap::new(),
+            loaded_modules: String::new(),
+        };
         let mut line = String::new();
         while kallsyms.read_line(&mut line).is_ok_and(|length| length > 0) {
             kernel.add(&line);
@@ -70,6 +108,7 @@ impl Kernel {
         }
         kernel.entries.sort_by_key(|entry| (entry.address, entry.rank));
         kernel.entries.dedup_by_key(|entry| entry.address);
+        kernel.entries.shrink_to_fit();
         kernel
     }
 
@@ -108,6 +147,7 @@ impl Kernel {
     }
 
     fn locate(&self, address: u64) -> Option<(&Entry, u64)> {
+        self.generated.get(&address).is_none().then_some(())?;
         let after = self.entries.partition_point(|entry| entry.address <= address);
         let entry =
             self.entries.get(after.checked_sub(1)?).filter(|entry| !entry.name.is_empty())?;
@@ -136,19 +176,25 @@ impl Sampled<Kernel> {
 
 impl Code for Kernel {
     fn start(&self, address: u64) -> Option<u64> {
-        Some(self.locate(address)?.0.address)
+        let generated = || Some(self.generated.get(&address)?.as_ref()?.0);
+        self.locate(address).map(|(entry, _)| entry.address).or_else(generated)
     }
 
     fn symbol(&self, address: u64) -> Option<Symbol> {
+        if let Some((addresses, Some((start, name)))) = self.generated.get_key_value(&address) {
+            return Some(Symbol { addresses: *start..addresses.end, name: name.clone() });
+        }
         let (entry, end) = self.locate(address)?;
         let name = &self.names[entry.name.start as usize..entry.name.end as usize];
         Some(Symbol { addresses: entry.address..end, name: demangle(name) })
     }
 
     fn object(&self, address: u64) -> (Object, u64) {
-        let (path, base) = self.modules
-            [self.locate(address).map_or(0, |(entry, _)| entry.module as usize)]
-        .clone();
+        let (path, base) = match self.generated.get(&address) {
+            Some(Some((start, _))) => ("[bpf]".into(), *start),
+            _ => self.modules[self.locate(address).map_or(0, |(entry, _)| entry.module as usize)]
+                .clone(),
+        };
         let why_unnamed = match self.entries.is_empty() {
             true => {
                 "/proc/kallsyms hides its addresses: kernel.kptr_restrict is 2, or CAP_SYSLOG is missing"
@@ -195,5 +241,16 @@ mod tests {
         assert_eq!(name(0xffff_ffff_c000_0010).as_deref(), Some("in_module"));
         assert_eq!(kernel.object(0xffff_ffff_c000_0010).0.path, "[xfs]");
         assert_eq!(name(0xffff_ffff_c000_1000), None);
+    }
+
+    #[test]
+    fn a_removed_program_does_not_name_the_next_at_its_address() {
+        let mut kernel = Kernel::parse(&b"ffffffffc0000000 t bpf_prog_old\t[bpf]\n"[..]);
+        let mut name_after = |name: Option<&str>| {
+            let addresses = 0xffff_ffff_c000_0000..0xffff_ffff_c000_0040;
+            kernel.apply(KernelCode { addresses, name: name.map(String::from) });
+            kernel.symbol(0xffff_ffff_c000_0010).map(|symbol| symbol.name)
+        };
+        assert_eq!([None, Some("new")].map(&mut name_after), [None, Some("new".into())]);
     }
 }

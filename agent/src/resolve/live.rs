@@ -1,14 +1,15 @@
 //! Resolves the samples and branches of a running trace.
 
+mod branches;
+mod kernel;
 mod stacks;
 
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
-use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use agent_common::branches::{BranchKey, BranchSum, shape};
+use agent_common::branches::{BranchKey, BranchSum};
 use agent_common::samples::{SampleKey, SampleSum, is_kernel};
 
 use self::stacks::Walked;
@@ -23,12 +24,11 @@ use super::records::RecordSource;
 use super::spaces::Spaces;
 use super::targets::{self, Target};
 use super::unwind::Captured;
-use super::{Detail, process, spans};
-use crate::analysis::disassemble::holds;
+use super::{Detail, process};
 use crate::cgroup::memory;
 use crate::names;
 use crate::snapshot::builder::Builder;
-use crate::snapshot::{BranchKind, FileOffset, Outcomes, Sample, Span};
+use crate::snapshot::{BranchKind, FileOffset, Sample};
 use crate::sys::{self, clock};
 
 enum Item<C> {
@@ -177,72 +177,6 @@ impl<R: RecordSource> Resolver<R> {
         self.host.spaces.forget_exited(end, clock::now(), process::is_alive);
         self.release();
         targets::find(&self.builder.snapshot, &by_thread)
-    }
-
-    fn add_branch(
-        &mut self,
-        cgroup: u32,
-        BranchKey { origin, span }: BranchKey,
-        BranchSum { outcomes, first, .. }: BranchSum,
-    ) {
-        let is_probe = span.shape == shape::PROBED;
-        let from = self.end(origin.pid, span.from, first, spans::need(span.shape));
-        if !is_probe {
-            let (ends, implied) = (
-                [from, self.end(origin.pid, span.to, first, Need::Code)],
-                self.implied_kinds[origin.event as usize],
-            );
-            return spans::add(
-                &mut self.builder,
-                (origin.event, cgroup),
-                ends,
-                span.shape,
-                implied,
-                outcomes.into(),
-            );
-        }
-        // The instruction is decoded again, since the address may no longer hold the one chosen.
-        let Some((condition, distance)) =
-            from.instruction.and_then(|branch| branch.condition.zip(branch.target))
-        else {
-            return;
-        };
-        let to = self.end(origin.pid, span.from.wrapping_add(distance), first, Need::Code).place;
-        let span_there = Span {
-            event: origin.event,
-            cgroup,
-            from: from.place,
-            to,
-            kind: BranchKind::Cond.into(),
-        };
-        let taken = if holds(condition, span.to) { outcomes.count } else { 0 };
-        self.builder.add_edge(
-            span_there,
-            Outcomes { taken, probed: outcomes.count, ..Outcomes::default() },
-        );
-    }
-
-    fn load_kernel(&mut self, wait: bool) {
-        if self.kernel.is_none() {
-            self.loading_kernel.get_or_insert_with(|| std::thread::spawn(Kernel::load));
-            let loaded = self.loading_kernel.take_if(|loading| wait || loading.is_finished());
-            self.kernel = loaded.map(|thread| {
-                Sampled::new(thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-            });
-        }
-    }
-
-    fn add_kernel_samples(&mut self, wait: bool) {
-        if !self.in_kernel.is_empty() || !self.walked.in_kernel.is_empty() {
-            self.load_kernel(wait);
-        }
-        self.add_kernel_stacks();
-        while let Some(kernel) = &mut self.kernel
-            && let Some((address, sample)) = self.in_kernel.pop()
-        {
-            let place = kernel.in_kernel(&mut self.builder, address, Need::Code).place;
-            self.builder.add_sample(place, sample);
-        }
     }
 
     /// What has been at `address` since the time `first`.

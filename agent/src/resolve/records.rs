@@ -51,9 +51,29 @@ pub struct Record {
     pub change: Change,
 }
 
+/// Code that the kernel has made or, if it has no name, removed: a BPF program or a trampoline.
+pub struct KernelCode {
+    pub addresses: Range<u64>,
+    pub name: Option<String>,
+}
+
+impl KernelCode {
+    /// Reads a `PERF_RECORD_KSYMBOL`.
+    pub fn parse(mut body: &[u8]) -> Result<Self, TryGetError> {
+        const UNREGISTER: u16 = 1;
+        let (start, length) = (body.try_get_u64_le()?, body.try_get_u32_le()?);
+        let (_kind, flags) = (body.try_get_u16_le()?, body.try_get_u16_le()?);
+        let name = (flags & UNREGISTER == 0)
+            .then(|| crate::names::from_bytes(crate::names::until_nul(body)));
+        Ok(Self { addresses: start..start.saturating_add(length.max(1).into()), name })
+    }
+}
+
 pub trait RecordSource {
     /// Every record up to this moment that has not yet been taken, in any order.
     fn take(&self) -> Vec<Record>;
+    /// Those that came with the records that have been taken, in the order of time.
+    fn take_kernel_code(&self) -> Vec<KernelCode>;
 }
 
 /// Reads a perf record, from a ring or a file. `None` if it changes no process's code.

@@ -13,6 +13,7 @@ crate::tests! {
     the_tree_is_the_same_however_it_was_built: [Root, Tools],
     a_report_has_inclusive_costs_and_callers: [Root],
     kernel_frames_follow_the_users: [Root],
+    a_bpf_program_that_is_loaded_later_has_its_name: [Root, Native],
     a_tracepoint_carries_stacks: [Root],
     stacks_of_redis_reach_their_root: [Root, Tools],
     stacks_of_python_reach_their_root: [Root, Tools],
@@ -155,6 +156,24 @@ fn kernel_frames_follow_the_users() {
         &["_start", "workload::run", "vfs_read", "random"],
     );
     assert!(share > 0.6, "{share}");
+}
+
+fn a_bpf_program_that_is_loaded_later_has_its_name() {
+    let cgroup = Cgroup::default();
+    let trace = Trace::start(&format!("--cgroup {cgroup} -g -F 4001"));
+    // Long enough for the kernel's symbols to have been read.
+    Workload::run(&cgroup, "kernel=800");
+    let options = "--sample none -e syscalls:sys_enter_close --filter 'fd == 999'";
+    let later = Trace::start(&format!("--cgroup {cgroup} {options}"));
+    Workload::run(&cgroup, "close=2000000:999");
+    crate::pause(600);
+    let (report, _) = (trace.stop(), later.stop());
+    let is_it = |name: &str| name.starts_with("bpf_prog_") && name.ends_with("_trace_event");
+    assert!(
+        report.hits(|row| row["symbol"].as_str().is_some_and(is_it)) > 0,
+        "{}",
+        report.0["functions"]
+    );
 }
 
 fn a_tracepoint_carries_stacks() {

@@ -21,7 +21,7 @@ pub struct InKernel {
     stack: Stack,
     user: Option<u32>,
     /// Innermost first.
-    addresses: Vec<u64>,
+    pub addresses: Vec<u64>,
 }
 
 /// What lasts from one stack to the next.
