@@ -13,6 +13,7 @@ crate::tests! {
     a_cpu_that_is_offline_at_the_start: [Root, Guest, TwoCpus],
     a_cpu_that_goes_offline_and_returns: [Root, Guest, TwoCpus],
     more_than_64_cpus_with_gaps: [Root, Guest, ManyCpus],
+    serve_on_more_than_64_cpus_would_fit_on_256: [Root, Guest, ManyCpus],
     hidden_kernel_addresses: [Root, Guest],
     a_fresh_v2_mount_with_no_controller_enabled: [Root, Guest, FreshV2],
     lockdown_is_named: [Root, Guest, FreshV2],
@@ -94,6 +95,25 @@ fn more_than_64_cpus_with_gaps() {
     cgroups.iter().for_each(|(cpu, cgroup)| work_on(cgroup, *cpu));
     let report = trace.stop();
     cgroups.iter().for_each(|(_, cgroup)| assert_worked(&report, cgroup));
+}
+
+/// From 64 CPUs on, each one's maps and rings have their smallest size.
+fn serve_on_more_than_64_cpus_would_fit_on_256() {
+    let (cgroup, scratch) = (Cgroup::default(), agent_tests::Scratch::default());
+    let daemon = agent_tests::daemon::Daemon::start(&scratch, &format!("--cgroup {cgroup}"));
+    Workload::run(&cgroup, "spin=300 kernel=300");
+    assert!(daemon.snapshot("").hits(|_| true) > 0);
+    let mappings = std::fs::read_to_string(format!("/proc/{}/maps", daemon.pid())).unwrap();
+    let rings = mappings.lines().filter(|line| line.ends_with("[perf_event]")).map(|line| {
+        let bounds = line.split([' ', '-']).take(2).map(|it| u64::from_str_radix(it, 16).unwrap());
+        bounds.reduce(|start, end| end - start).unwrap() as f64
+    });
+    let (rings, maps) = (rings.sum::<f64>(), daemon.metrics().sum("agent_bpf_map_bytes", &[]));
+    let each = (rings + maps) / f64::from(1 << 20) / agent_tests::rig::cpus() as f64;
+    // The program's own pages count as shared memory here.
+    let fixed = daemon.memory("RssAnon") + 16.0;
+    println!("{fixed:.0} MiB, and {each:.2} MiB for each CPU");
+    assert!(rings > 0.0 && maps > 0.0 && fixed + 256.0 * each <= 256.0);
 }
 
 fn hidden_kernel_addresses() {
