@@ -112,11 +112,12 @@ impl Measure {
             lists => parser.list(&lists.join(",")).map_err(Usage)?.concat(),
         };
         let branches = self.branch_filter.or(self.branch_any.then_some(Filter::ANY));
-        if sampled.is_empty() && (branches.is_some() || self.probe_branches) {
-            return Err(Usage(anyhow::anyhow!(
-                "branches are found through samples, so `--sample none` leaves none"
-            ))
-            .into());
+        let has_branches = branches.is_some() || self.probe_branches;
+        if sampled.is_empty() && (has_branches || self.stacks) {
+            let what = if has_branches { "branches" } else { "stacks" };
+            let why =
+                anyhow::anyhow!("{what} are found through samples, so `--sample none` leaves none");
+            return Err(Usage(why).into());
         }
         let allowed = || DEFAULT_FREQUENCY.min(events::highest_frequency().unwrap_or(u64::MAX));
         Ok(Request {

@@ -85,7 +85,7 @@ impl Plan {
             cgroup_clock: None,
             samplers: Vec::new(),
             probes_branches: request.probes_branches,
-            stacks: request.stacks && !request.sampled.is_empty(),
+            stacks: request.stacks,
             map_entries: request.map_entries,
         };
         let mut planner = Planner { request, trial, plan };

@@ -1,5 +1,7 @@
 //! The running kernel and its modules, from `/proc/kallsyms` and `/proc/kcore`.
 
+mod conceal;
+
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
@@ -220,7 +222,16 @@ impl Code for Kernel {
         let read = segments
             .offset(address)
             .and_then(|FileOffset(offset)| kcore.read_exact_at(bytes, offset).ok());
-        read.ok_or("/proc/kcore does not have it")
+        read.ok_or("/proc/kcore does not have it")?;
+        match ARCHITECTURE {
+            Architecture::X86_64 => conceal::conceal(address, bytes),
+            // On arm64 only this code has absolute addresses, each spread over several instructions.
+            _ if self.object(address).0.path == "[bpf]" => {
+                return Err("it would tell where the kernel is");
+            }
+            _ => {}
+        }
+        Ok(())
     }
 }
 

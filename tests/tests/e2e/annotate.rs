@@ -105,6 +105,15 @@ fn kernel_code_comes_from_kcore() {
     let sampled = instructions(&annotated).iter().filter(|row| row["hits"] != 0);
     assert!(sampled.map(text).all(|text| !text.contains("bad") && !text.starts_with(".inst")));
     assert!(instructions(&annotated).len() > 10);
+    // Every x86-64 kernel and module is above this, and no constant in these functions is.
+    let all = annotated
+        .list("symbols")
+        .iter()
+        .flat_map(|symbol| symbol["instructions"].as_array().unwrap());
+    let operands =
+        all.filter_map(|row| row["text"].as_str()?.split_once("$0xffffffff")?.1.get(..8));
+    let operands = operands.filter_map(|digits| u32::from_str_radix(digits, 16).ok());
+    assert_eq!(operands.filter(|low| (0x8100_0000..0xff00_0000).contains(low)).count(), 0);
 }
 
 fn kernel_code_without_kcore_has_offsets_and_a_reason() {

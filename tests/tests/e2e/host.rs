@@ -101,7 +101,7 @@ fn more_than_64_cpus_with_gaps() {
 fn serve_on_more_than_64_cpus_would_fit_on_256() {
     let (cgroup, scratch) = (Cgroup::default(), agent_tests::Scratch::default());
     let daemon = agent_tests::daemon::Daemon::start(&scratch, &format!("--cgroup {cgroup}"));
-    Workload::run(&cgroup, "spin=300 kernel=300");
+    workload::Workload::run(&cgroup, "spin=300 kernel=300");
     assert!(daemon.snapshot("").hits(|_| true) > 0);
     let mappings = std::fs::read_to_string(format!("/proc/{}/maps", daemon.pid())).unwrap();
     let rings = mappings.lines().filter(|line| line.ends_with("[perf_event]")).map(|line| {

@@ -128,6 +128,7 @@ fn a_report_has_inclusive_costs_and_callers() {
 
     agent::text(&format!("trace -o {scratch}/flat -- {} spin=20", workload::path()));
     assert_fails(&mut agent::agent(&format!("report {scratch}/flat --callers spin")), 1, &["-g"]);
+    assert_fails(&mut agent::agent("trace -g --sample none"), 2, &["stacks", "--sample none"]);
 }
 
 /// The share of the weight whose stack has a frame with each of `parts`, in their order.
