@@ -118,7 +118,7 @@ fn used(head: &Head) -> u64 {
 /// A read that fails takes a fault, which costs as much as copying several pages.
 #[inline(always)]
 fn is_pointer(value: u64) -> bool {
-    value % 8 == 0 && (1 << 22..1 << 48).contains(&value)
+    value.is_multiple_of(8) && (1 << 22..1 << 48).contains(&value)
 }
 
 maps::global! {
