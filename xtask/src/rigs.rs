@@ -11,7 +11,7 @@ use crate::node::Node;
 use crate::release::Release;
 use crate::{build, install, tools};
 
-const HOST_OFFERS: &str = "Root,Native,Tools,TwoCpus,Breakpoints,Release,Installed";
+const HOST_OFFERS: &str = "Root,Native,Tools,TwoCpus,Breakpoints,MemoryLimits,Release,Installed";
 const NODE: &str = "kubernetes";
 /// The one test that needs the work of `cargo install`.
 const INSTALL_TEST: &str = "install::what_cargo_installs_from_git_traces";

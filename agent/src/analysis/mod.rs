@@ -9,6 +9,7 @@ pub mod diff;
 pub mod disassemble;
 pub mod flames;
 pub mod functions;
+pub mod losses;
 pub mod narrow;
 pub mod profile;
 pub mod stacks;

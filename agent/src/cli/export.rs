@@ -87,8 +87,8 @@ impl Export {
             Usage(anyhow!("--object is only for the formats autofdo, llvm and bolt"))
         );
         self.input.keep_apart(&self.output)?;
-        let destination = Destination::new(&self.output)?;
-        let destination = if self.format == Pprof { destination.for_bytes()? } else { destination };
+        let open = if self.format == Pprof { Destination::for_bytes } else { Destination::new };
+        let destination = open(&self.output)?;
         let snapshot = &match self.format {
             Csv => self.input.read_counters(),
             Pprof | Folded | Flamegraph | Html => self.input.read(&Detail::All, true),

@@ -51,7 +51,7 @@ impl<'a> Coverage<'a> {
 impl Merge {
     pub fn run(self) -> Result<()> {
         keep_apart(&self.files, &self.output)?;
-        let destination = Destination::new(&self.output)?.for_bytes()?;
+        let destination = Destination::for_bytes(&self.output)?;
         let (mut merger, mut coverage) = (Merger::default(), Coverage::default());
         for path in &self.files {
             let snapshot = self.reading.whole(path, &Detail::All)?;

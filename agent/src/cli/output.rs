@@ -164,12 +164,12 @@ impl Destination {
     }
 
     /// Refuses a terminal, which would act on what is not text.
-    pub fn for_bytes(self) -> Result<Self> {
+    pub fn for_bytes(path: &Path) -> Result<Self> {
         ensure!(
-            !(matches!(self, Self::StandardOutput) && io::stdout().is_terminal()),
+            !(path == "-" && io::stdout().is_terminal()),
             "the result is binary: redirect standard output, or give -o a file"
         );
-        Ok(self)
+        Self::new(path)
     }
 
     /// A regular file is replaced whole or not at all. It belongs to the user who called `sudo`.

@@ -8,8 +8,9 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, Args};
 
 use super::measure::{self, Measure};
+use super::output::Destination;
 use super::snapshot::StateDir;
-use super::trace::{Signals, binary_destination, parse_duration};
+use super::trace::{Signals, parse_duration};
 use super::{privilege, say};
 use crate::collect::events::KernelTrial;
 use crate::collect::plan::Plan;
@@ -111,7 +112,7 @@ fn parse_bytes(text: &str) -> Result<u64> {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let destination = self.output.as_deref().map(binary_destination).transpose()?;
+        let destination = self.output.as_deref().map(Destination::for_bytes).transpose()?;
         let (directory, start) = (self.state.state_dir.clone(), history::ago(Duration::ZERO));
         crate::sys::memory::keep_little();
         let mut runtime = tokio::runtime::Builder::new_current_thread();

@@ -5,8 +5,9 @@ use anyhow::Result;
 use clap::Args;
 
 use super::input::say_notes;
+use super::output::Destination;
 use super::say;
-use super::trace::{binary_destination, parse_duration};
+use super::trace::parse_duration;
 use crate::serve::export::{self, Extract, Subject};
 use crate::serve::{self, client, history};
 use crate::snapshot::file;
@@ -43,7 +44,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn run(self) -> Result<()> {
-        let destination = binary_destination(&self.output)?;
+        let destination = Destination::for_bytes(&self.output)?;
         let (directory, since) = (&self.state.state_dir, history::ago(self.since));
         let unsaved = match client::connect(directory)?.map(client::unsaved) {
             Some(Ok(unsaved)) => Ok(unsaved),

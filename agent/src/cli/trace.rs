@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::future::pending;
-use std::io::{IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -72,13 +72,6 @@ pub fn parse_interval(text: &str) -> Result<Duration> {
     }
 }
 
-/// For a snapshot, which must not go to a terminal.
-pub fn binary_destination(output: &Path) -> Result<Destination> {
-    let is_to_terminal = output == "-" && std::io::stdout().is_terminal();
-    ensure!(!is_to_terminal, "a snapshot is binary: redirect standard output, or give -o a file");
-    Destination::new(output)
-}
-
 pub struct Signals([unix::Signal; 2]);
 
 impl Signals {
@@ -128,7 +121,7 @@ impl Trace {
     async fn trace(self) -> Result<ExitCode> {
         let pmus = measure::host_pmus();
         let mut request = self.measure.request(&pmus)?;
-        let destination = self.output.as_deref().map(binary_destination).transpose()?;
+        let destination = self.output.as_deref().map(Destination::for_bytes).transpose()?;
         privilege::require()?;
         let limits = privilege::raise_limits();
         let mut signals = Signals::new()?;

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use super::table::{self, count, file_name, shorten};
 use super::{DIM, HEADING, annotation, branches, breakdowns, stacks};
 use crate::analysis::counters::{self, Row};
-use crate::analysis::{annotate, functions, percent};
+use crate::analysis::{annotate, functions, losses, percent};
 use crate::names::printable;
 use crate::snapshot::{Count, Pod, Snapshot};
 
@@ -199,8 +199,8 @@ pub fn caveats(snapshot: &Snapshot) -> Vec<(&'static str, Vec<String>)> {
     }
     let not_measured =
         by_reason.into_iter().map(|(reason, events)| format!("{}: {reason}", events.join(", ")));
-    let lost = snapshot.lost.iter().filter(|(kind, number)| **number > 0 && *kind != "map_full");
-    let lost = lost.map(|(kind, number)| format!("{} {}", count(*number), describe_loss(kind)));
+    let lost =
+        losses::described(snapshot).map(|(number, what)| format!("{} {what}", count(number)));
     let sections: [(_, Vec<_>); 3] = [
         ("Not measured", not_measured.collect()),
         ("Lost", lost.collect()),
@@ -215,38 +215,4 @@ fn write_caveats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         lines.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
     }
     Ok(())
-}
-
-fn describe_loss(kind: &str) -> &str {
-    match kind {
-        "slices_map" => "time slices with their counts, as the slices map was full",
-        "samples_map" => "samples, as the samples map was full",
-        "stacks_map" => "call stacks, but not their samples, as the stacks map was full",
-        "notices_map" => "notices of cgroups and processes, as the notices map was full",
-        "backlog" => "samples, as reading symbols had fallen too far behind",
-        "counts_map" => "tracepoint events, as the counts map was full",
-        "breakdowns_map" => {
-            "events from breakdowns, but not from totals, as the breakdowns map was full"
-        }
-        "breakdown_rows" => {
-            "events from breakdowns, but not from totals, as a snapshot holds no more rows"
-        }
-        "missed_events" => {
-            "tracepoint events of any cgroup, which came while another BPF program was running"
-        }
-        "unreadable_strings" => "strings that were not in memory; a comparison with one is false",
-        "branches_map" => "branches and runs, as the branches map was full",
-        "perf_records" => "records, as perf's buffer was full",
-        "perf_samples" => "samples that perf or the hardware dropped",
-        "unseen_switches" => {
-            "context switches that the kernel did not report; the slices around them are inexact"
-        }
-        "mapping_gaps" => {
-            "gaps in the kernel's mapping records; samples from those times are unnamed"
-        }
-        "skipped_samples" => {
-            "samples that the kernel skipped, by estimate; in CPU scope, of any cgroup or of idle time"
-        }
-        other => other,
-    }
 }

@@ -79,13 +79,14 @@ fn every_form_of_recording_has_perfs_samples() {
 const CALLER: &str = r#"
     #include <fcntl.h>
     #include <pthread.h>
+    #include <sys/syscall.h>
     #include <unistd.h>
     void leaf(void) { for (volatile int i = 0; i < 30000000; i++); }
     void in_kernel(void) { static char bytes[1 << 24]; read(open("/dev/urandom", O_RDONLY), bytes, sizeof bytes); }
     void deep(int depth) { if (depth) deep(depth - 1); else leaf(); }
     void blind(void) { asm("push %rbp; xor %ebp, %ebp; call leaf; pop %rbp"); }
     void *second(void *unused) { leaf(); return unused; }
-    __attribute__((noreturn)) void end(void) { leaf(); _exit(0); }
+    __attribute__((noreturn)) void end(void) { leaf(); for (;;) syscall(SYS_exit_group, 0); }
     void last(void) { end(); }
     int main(void) {
         pthread_t thread;
@@ -128,7 +129,7 @@ fn call_chains_are_those_of_perf_script() {
     for sample in script.split_terminator("\n\n") {
         let names = sample.lines().rev().filter_map(|line| line.split_whitespace().nth(1));
         let stack = Vec::from_iter(names.filter(is_compared)).join(";");
-        *theirs.entry(stack.replace("main;main;end", "main;last;end")).or_insert(0) += 1;
+        *theirs.entry(stack.replace("main;main", "main;last")).or_insert(0) += 1;
     }
     let mut sums = BTreeMap::new();
     for (stack, hits) in &ours {

@@ -13,6 +13,7 @@ mod faults;
 mod filters;
 mod guides;
 mod host;
+mod hostile;
 mod html;
 mod imports;
 mod install;
@@ -140,6 +141,7 @@ fn main() {
         stacks::TESTS,
         symbols::TESTS,
         exports::TESTS,
+        hostile::TESTS,
         compare::TESTS,
         html::TESTS,
         pods::TESTS,

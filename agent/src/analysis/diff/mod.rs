@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub use self::cgroups::{Cgroup, Column, Kind, Pairing};
 pub use self::functions::{Function, plain_name};
-use super::counters;
+use super::{counters, losses};
 use crate::snapshot::Snapshot;
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -77,8 +77,8 @@ fn notes(snapshots: Sides<&Snapshot>, columns: &[Column]) -> Vec<String> {
         let blind = counters::not_measured(snapshot).into_iter();
         let blind = blind.filter(|it| compared.contains(&(Kind::Count, &it.event)));
         notes.extend(blind.map(|it| format!("{side}: {}: {}", it.event, it.reason)));
-        let lost = snapshot.lost.iter().filter(|(kind, lost)| **lost > 0 && *kind != "map_full");
-        notes.extend(lost.map(|(kind, lost)| format!("{side}: {lost} lost as {kind}")));
+        let lost = losses::described(snapshot);
+        notes.extend(lost.map(|(number, what)| format!("{side}: lost {number} {what}")));
         notes.extend(snapshot.notes.iter().map(|note| format!("{side}: {note}")));
     }
     notes

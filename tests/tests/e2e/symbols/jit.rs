@@ -31,10 +31,11 @@ pub fn node_and_python_are_named_from_inside_a_container() {
     let path = std::env::var("PATH").unwrap();
     let mut pythons = path.rsplit(':').map(|directory| format!("{directory}/python3.12"));
     let python = pythons.find(|python| fs::exists(python).unwrap_or(false)).unwrap();
-    // Only the few instructions that lead into each call are generated.
+    // Only the few instructions that lead into each call are generated, and the CPU decides which of
+    // the two functions gets their samples.
     let python =
-        format!("exec={python} -X perf -c 'f = lambda: 0; any(f() for _ in range(3_000_000))'");
-    for (runtime, name, least) in [(NODE, "work", 300), (&python, "py::<lambda>:<string>", 1)] {
+        format!("exec={python} -X perf -c 'f = lambda: 0; any(f() for _ in range(15_000_000))'");
+    for (runtime, name, least) in [(NODE, "work", 300), (&python, ">:<string>", 1)] {
         // The map goes with the mount, when the process ends.
         for container in ["mount=tmpfs::/tmp", "pid-namespace mount=tmpfs::/tmp"] {
             let (scratch, workload) = (Scratch::default(), workload::path());
