@@ -5,6 +5,7 @@ mod analysis;
 mod cgroup;
 mod cli;
 mod collect;
+mod demangle;
 mod doctor;
 mod event;
 #[cfg(test)]

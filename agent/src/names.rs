@@ -1,13 +1,11 @@
 //! Names that come from outside: turning them into text, and suggesting one for a near miss.
 
-use std::fmt::Write;
-
 /// Bytes that are not UTF-8 become `\xNN`, so that different names stay different.
 pub fn from_bytes(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         text.push_str(chunk.valid());
-        let _ = write!(text, "{}", chunk.invalid().escape_ascii());
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
     }
     text
 }
@@ -18,6 +16,9 @@ pub fn until_nul(bytes: &[u8]) -> &[u8] {
 
 /// Escapes what a terminal would act on: control characters and changes of writing direction.
 pub fn printable(name: &str) -> String {
+    if name.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return name.into();
+    }
     let mut text = String::with_capacity(name.len());
     for character in name.chars() {
         if character.is_control()

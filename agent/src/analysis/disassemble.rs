@@ -75,19 +75,27 @@ fn x86_decoder(architecture: Architecture, address: u64, code: &[u8]) -> Decoder
 }
 
 /// The instructions of code that starts at `address`. Those that are not valid keep their place.
-pub fn decode(architecture: Architecture, address: u64, code: &[u8]) -> Vec<Instruction> {
-    match architecture {
-        Architecture::X86 | Architecture::X86_64 => {
-            decode_x86(x86_decoder(architecture, address, code))
-        }
-        Architecture::Arm64 => decode_arm64(address, code),
-        Architecture::Other => Vec::new(),
-    }
+pub fn instructions(
+    architecture: Architecture,
+    address: u64,
+    code: &[u8],
+) -> impl Iterator<Item = Instruction> {
+    let is_x86 = matches!(architecture, Architecture::X86 | Architecture::X86_64);
+    let x86 = is_x86.then(|| decode_x86(x86_decoder(architecture, address, code)));
+    let arm64 = (architecture == Architecture::Arm64).then(|| decode_arm64(address, code));
+    x86.into_iter().flatten().chain(arm64.into_iter().flatten())
 }
 
-fn decode_x86(decoder: Decoder) -> Vec<Instruction> {
+pub fn decode(architecture: Architecture, address: u64, code: &[u8]) -> Vec<Instruction> {
+    let mut all = Vec::with_capacity(code.len() / 4);
+    // Through `next`, each step would ask again which architecture it is.
+    instructions(architecture, address, code).for_each(|instruction| all.push(instruction));
+    all
+}
+
+fn decode_x86(decoder: Decoder) -> impl Iterator<Item = Instruction> {
     let mut offset = 0;
-    let convert = |instruction: iced_x86::Instruction| {
+    let convert = move |instruction: iced_x86::Instruction| {
         let length = instruction.len() as u64;
         offset += length;
         let direct = matches!(instruction.op0_kind(), OpKind::NearBranch32 | OpKind::NearBranch64);
@@ -119,13 +127,13 @@ fn decode_x86(decoder: Decoder) -> Vec<Instruction> {
                 .then(|| instruction.ip_rel_memory_address()),
         }
     };
-    decoder.into_iter().map(convert).collect()
+    decoder.into_iter().map(convert)
 }
 
-fn decode_arm64(address: u64, code: &[u8]) -> Vec<Instruction> {
+fn decode_arm64(address: u64, code: &[u8]) -> impl Iterator<Item = Instruction> {
     // The register that the previous instruction, an `adrp`, loaded with a page's address.
     let mut page = None;
-    let convert = |(word, offset): (&[u8; 4], u64)| {
+    let convert = move |(word, offset): (&[u8; 4], u64)| {
         let word = u32::from_le_bytes(*word);
         let here = address.wrapping_add(offset);
         let signed =
@@ -177,7 +185,7 @@ fn decode_arm64(address: u64, code: &[u8]) -> Vec<Instruction> {
             memory,
         }
     };
-    code.as_chunks().0.iter().zip((0..).step_by(4)).map(convert).collect()
+    code.as_chunks().0.iter().zip((0..).step_by(4)).map(convert)
 }
 
 /// The text of each instruction that [`decode`] gives. A direct target is the last word.

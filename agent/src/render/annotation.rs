@@ -1,5 +1,6 @@
 //! Annotated assembly as text.
 
+use std::fmt::Write as _;
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
@@ -77,7 +78,7 @@ fn write_rows(
     if !function.why_no_code.is_empty() {
         writeln!(out, "  {DIM}no code: {}{DIM:#}", printable(&function.why_no_code))?;
     }
-    let mut shown = None;
+    let (mut shown, mut line) = (None, String::new());
     for (row, mark) in rows {
         if let Some(line) = SourceLine::unless_shown(snapshot, row, &mut shown) {
             let source = format!("{}  {}", line.place, line.text);
@@ -86,10 +87,13 @@ fn write_rows(
             writeln!(out)?;
         }
         let percent = histogram.percent(mark.weight, kind);
-        let share = if mark.weight.hits == 0 { String::new() } else { format!("{percent:.2}") };
         let (style, arrow) = (heat(percent), if row.is_jump_target { '>' } else { ' ' });
         let text = printable(row.text.as_deref().unwrap_or_default());
-        let line = format!("{share:>8} {:>#7x} {arrow}   {text}", row.offset);
+        line.clear();
+        let _ = match mark.weight.hits {
+            0 => write!(line, "         {:>#7x} {arrow}   {text}", row.offset),
+            _ => write!(line, "{percent:8.2} {:>#7x} {arrow}   {text}", row.offset),
+        };
         match branch_note(mark) {
             Some(note) => writeln!(out, "{style}{line:56}{style:#} {BRANCH}{note}{BRANCH:#}")?,
             None => writeln!(out, "{style}{}{style:#}", line.trim_end())?,

@@ -214,6 +214,14 @@ impl Code for Binary {
         }
     }
 
+    fn name_order(&self, address: u64) -> Option<u32> {
+        let symbols = &self.parsed()?.symbols;
+        symbols.name_offset(address).or_else(|| match self.linkage()?.slot(address)? {
+            Slot::Address(address) => symbols.name_offset(*address),
+            Slot::Import(_) => None,
+        })
+    }
+
     fn add_lines(&self, builder: &mut Builder, functions: &[u32], sites: &[(u32, u64)]) {
         let Some(Parsed { go, debug, .. }) = self.parsed() else { return };
         // Go's tables cost a few reads, and its DWARF would have to be unpacked whole.

@@ -1,12 +1,14 @@
 //! Puts the functions of an object into the snapshot, whether it is a file or the kernel.
 
 use std::collections::HashSet;
+use std::iter::repeat_n;
 
 use foldhash::HashMap;
 
 use super::symbols::Symbol;
-use crate::analysis::disassemble::{Instruction, decode};
+use crate::analysis::disassemble::{Instruction, instructions};
 use crate::cgroup::memory;
+use crate::demangle::demangle;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Function, Object, Place};
 
@@ -23,6 +25,10 @@ pub trait Code {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), &'static str>;
     /// The function whose address is stored at `address`.
     fn pointee(&self, _address: u64) -> Option<String> {
+        None
+    }
+    /// Names are quickest to read in the order of this number.
+    fn name_order(&self, _address: u64) -> Option<u32> {
         None
     }
     /// Gives the functions their source lines, and the sites, each with its address, their positions.
@@ -99,9 +105,8 @@ impl<C: Code> Sampled<C> {
             // The longest instruction of x86.
             let mut bytes = [0; 15];
             self.code.read(address, &mut bytes).ok()?;
-            decode(builder.snapshot.objects[place.object as usize].architecture(), 0, &bytes)
-                .first()
-                .copied()
+            instructions(builder.snapshot.objects[place.object as usize].architecture(), 0, &bytes)
+                .next()
         });
         End { place, instruction }
     }
@@ -139,7 +144,7 @@ impl<C: Code> Sampled<C> {
         let object = builder.object(object);
         builder.function(Function {
             object,
-            name,
+            name: demangle(&name),
             address: addresses.start - base,
             size,
             why_no_code: code.as_ref().err().copied().unwrap_or_default().into(),
@@ -164,40 +169,49 @@ impl<C: Code> Sampled<C> {
 
     /// Gives the chosen functions their source lines, and the names of what they refer to.
     pub fn describe(&self, builder: &mut Builder, chosen: &HashSet<u32>) {
-        let mut described = Vec::new();
-        let mut names = HashMap::default();
-        let is_wanted = |(index, has_code): &(u32, bool)| *has_code && chosen.contains(index);
-        let mut wanted: Vec<_> =
-            self.functions.iter().filter(|(_, known)| is_wanted(known)).collect();
-        // Neighbours share the pages of their names, and the snapshot is the same each time.
+        let wanted = self.functions.iter().filter(|(_, (_, has_code))| *has_code);
+        let wanted = wanted.map(|(start, (index, _))| (*index, *start));
+        let mut wanted = Vec::from_iter(wanted.filter(|(index, _)| chosen.contains(index)));
+        // The snapshot is the same each time.
         wanted.sort_unstable();
-        let affordable = wanted.chunks(32).take_while(|_| memory::allows(0)).flatten();
-        for &(&start, &(index, _)) in affordable {
-            let function = &mut builder.snapshot.functions[index as usize];
-            let architecture = builder.snapshot.objects[function.object as usize].architecture();
-            let mut references = Vec::new();
-            for instruction in decode(architecture, start, &function.code) {
-                let outside = |target: &u64| target.wrapping_sub(start) >= function.size;
-                let Some(address) = instruction.target.or(instruction.memory).filter(outside)
-                else {
-                    continue;
-                };
-                let name = names.entry(address).or_insert_with(|| self.name(address));
-                references
-                    .extend(name.clone().map(|name| (address.wrapping_sub(start) as i64, name)));
-            }
-            function.references.extend(references);
-            if function.lines.is_empty() {
-                described.push(index);
-            }
-        }
+        self.add_references(builder, &wanted);
+        let described = wanted
+            .iter()
+            .map(|(index, _)| *index)
+            .filter(|index| builder.snapshot.functions[*index as usize].lines.is_empty());
+        let described = if memory::allows(0) { described.collect() } else { Vec::new() };
         let mut sites: Vec<_> =
             self.sites.iter().map(|(site, address)| (*site, *address)).collect();
         sites.retain(|(site, _)| builder.snapshot.sites[*site as usize].position.is_none());
         if !described.is_empty() || !sites.is_empty() {
-            described.sort_unstable();
             sites.sort_unstable();
             self.code.add_lines(builder, &described, &sites);
+        }
+    }
+
+    /// `functions` has the index and the start of each.
+    fn add_references(&self, builder: &mut Builder, functions: &[(u32, u64)]) {
+        let (mut all, mut own) = (Vec::new(), Vec::new());
+        for &(index, start) in functions.chunks(32).take_while(|_| memory::allows(0)).flatten() {
+            let function = &builder.snapshot.functions[index as usize];
+            let architecture = builder.snapshot.objects[function.object as usize].architecture();
+            instructions(architecture, start, &function.code)
+                .filter_map(|instruction| instruction.target.or(instruction.memory))
+                .filter(|address| address.wrapping_sub(start) >= function.size)
+                .for_each(|address| own.push(address));
+            own.sort_unstable();
+            own.dedup();
+            all.extend(own.drain(..).map(|address| {
+                (self.code.name_order(address), address, index, address.wrapping_sub(start) as i64)
+            }));
+        }
+        all.sort_unstable();
+        let affordable = all.chunks(4096).take_while(|_| memory::allows(0));
+        for uses in affordable.flat_map(|chunk| chunk.chunk_by(|a, b| a.1 == b.1)) {
+            let Some(name) = self.name(uses[0].1) else { continue };
+            for (&(.., index, distance), name) in uses.iter().zip(repeat_n(name, uses.len())) {
+                builder.snapshot.functions[index as usize].references.insert(distance, name);
+            }
         }
     }
 

@@ -3,13 +3,14 @@
 //! They are read, never mapped, so a file that shrinks raises no signal.
 
 use std::cell::{Cell, RefCell};
+use std::ffi::CStr;
 use std::ops::Range;
 use std::rc::Rc;
 
 use object::{ObjectSegment, ReadCache, ReadCacheOps, ReadRef};
 
 use super::handle::Handle;
-use super::reader::{Status, WHY_SILENT};
+use super::reader::{PAGE, Status, WHY_SILENT};
 use crate::cgroup::memory;
 use crate::snapshot::Segment;
 
@@ -26,6 +27,8 @@ pub struct Contents {
     start: (u32, Cell<i128>),
     has_changed: Cell<bool>,
     lacked_memory: Cell<bool>,
+    /// The offset and the bytes of the last read for a text, which often has the next one too.
+    last_texts: RefCell<(u64, Vec<u8>)>,
 }
 
 fn checksum_of_start(file: &Handle) -> Option<(u32, Status)> {
@@ -45,6 +48,7 @@ impl Contents {
             start,
             has_changed: false.into(),
             lacked_memory: false.into(),
+            last_texts: RefCell::default(),
         }))
     }
 
@@ -84,12 +88,17 @@ impl Contents {
     /// The text at `offset`, up to its NUL. C++ and Rust names can be very long.
     pub fn text(&self, offset: u64) -> Option<Vec<u8>> {
         let available = self.metadata.length.checked_sub(offset)?;
-        [256, 4096, 1 << 16].into_iter().find_map(|size| {
-            let mut bytes = vec![0; available.min(size) as usize];
-            self.read(offset, &mut bytes)?;
-            bytes.truncate(bytes.iter().position(|byte| *byte == 0)?);
-            Some(bytes)
-        })
+        let (start, bytes) = &mut *self.last_texts.borrow_mut();
+        let mut sizes = [PAGE - offset as usize % PAGE, PAGE, 1 << 16].into_iter();
+        loop {
+            let rest = offset.checked_sub(*start).and_then(|within| bytes.get(within as usize..));
+            if let Some(text) = rest.and_then(|rest| CStr::from_bytes_until_nul(rest).ok()) {
+                return Some(text.to_bytes().into());
+            }
+            let mut more = vec![0; available.min(sizes.next()? as u64) as usize];
+            self.read(offset, &mut more)?;
+            (*start, *bytes) = (offset, more);
+        }
     }
 
     /// Cheap, and almost surely different for two different files.

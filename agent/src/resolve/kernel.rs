@@ -12,9 +12,9 @@ use rangemap::RangeMap;
 
 use super::code::{Code, End, Need, Sampled};
 use super::contents;
-use super::demangle::demangle;
 use super::records::KernelCode;
 use super::symbols::Symbol;
+use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Architecture, FileOffset, Object};
 
@@ -188,7 +188,7 @@ impl Code for Kernel {
         }
         let (entry, end) = self.locate(address)?;
         let name = &self.names[entry.name.start as usize..entry.name.end as usize];
-        Some(Symbol { addresses: entry.address..end, name: demangle(name) })
+        Some(Symbol { addresses: entry.address..end, name: names::from_bytes(name) })
     }
 
     fn object(&self, address: u64) -> (Object, u64) {

@@ -10,10 +10,10 @@ use addr2line::gimli::{self, DwarfSections, EndianSlice, LittleEndian, SectionId
 use object::{Object, ObjectSection};
 
 use super::contents::{Elf, LARGEST_PART};
-use super::demangle::demangle;
 use super::reader::Status;
 use super::root::Root;
 use crate::cgroup::memory;
+use crate::demangle::demangle;
 use crate::names;
 use crate::snapshot::builder::Builder;
 use crate::snapshot::{Line, Position};
@@ -144,8 +144,12 @@ impl LineTable for Dwarf<'_> {
             let (file, line) =
                 frame.location.map_or((None, None), |location| (location.file, location.line));
             let name = frame.function.map(|function| function.name.slice());
-            let name = name
-                .map(|name| self.demangled.entry(name).or_insert_with(|| demangle(name)).clone());
+            let name = name.map(|name| {
+                self.demangled
+                    .entry(name)
+                    .or_insert_with(|| demangle(&names::from_bytes(name)))
+                    .clone()
+            });
             SourceFrame {
                 file: file.unwrap_or_default().into(),
                 line: line.unwrap_or(0),

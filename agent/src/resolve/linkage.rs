@@ -6,7 +6,7 @@ use std::ops::Range;
 use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 
 use super::contents::Elf;
-use super::demangle::demangle;
+use super::symbols::unversioned;
 use crate::analysis::disassemble::decode;
 use crate::snapshot::{Architecture, BranchKind};
 
@@ -46,7 +46,7 @@ impl Linkage {
                 RelocationTarget::Symbol(index) => elf
                     .dynamic_symbol_table()
                     .and_then(|table| table.symbol_by_index(index).ok()?.name_bytes().ok())
-                    .map(|name| Slot::Import(demangle(name))),
+                    .map(|name| Slot::Import(unversioned(name))),
                 _ => Some(Slot::Address(relocation.addend() as u64)),
             };
             linkage.slots.extend(slot.map(|slot| (address, slot)));

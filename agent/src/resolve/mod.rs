@@ -6,7 +6,6 @@ mod binary;
 mod code;
 mod contents;
 mod debug;
-mod demangle;
 mod files;
 mod go;
 mod handle;

@@ -8,11 +8,17 @@ use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, elf};
 
 use super::contents::{Contents, Elf, Parts};
-use super::demangle::demangle;
+use crate::names;
 
 pub struct Symbol {
     pub addresses: Range<u64>,
+    /// Not demangled.
     pub name: String,
+}
+
+/// A versioned symbol is `name@VERSION` or `name@@VERSION`.
+pub fn unversioned(name: &[u8]) -> String {
+    names::from_bytes(name.split(|byte| *byte == b'@').next().unwrap_or_default())
 }
 
 struct Entry {
@@ -149,6 +155,11 @@ impl Symbols {
         own.or_else(|| self.packed.as_ref()?.start(address))
     }
 
+    /// Where the name of the function at `address` is, in the table of names.
+    pub fn name_offset(&self, address: u64) -> Option<u32> {
+        Some(self.locate(address)?.1[0].name)
+    }
+
     pub fn find(&self, address: u64) -> Option<Symbol> {
         let Some((addresses, aliases)) = self.locate(address) else {
             return self.packed.as_ref()?.find(address);
@@ -162,7 +173,7 @@ impl Symbols {
         };
         Some(Symbol {
             addresses,
-            name: demangle(&names.filter(|name| !name.is_empty()).min_by_key(rank)?),
+            name: unversioned(&names.filter(|name| !name.is_empty()).min_by_key(rank)?),
         })
     }
 }

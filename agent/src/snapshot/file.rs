@@ -11,6 +11,8 @@ const MAGIC: &[u8; 8] = b"AGENTSNP";
 const VERSION: u32 = 1;
 /// The largest message, once unpacked.
 const LIMIT: u64 = 1 << 30;
+/// The default, 3, takes half as long again to save 6%.
+const COMPRESSION: i32 = 2;
 
 pub fn write(snapshot: &Snapshot, to: impl Write) -> Result<()> {
     let message = snapshot.encode_to_vec();
@@ -26,7 +28,7 @@ pub fn write(snapshot: &Snapshot, to: impl Write) -> Result<()> {
 fn pack(message: &[u8], mut to: impl Write) -> Result<()> {
     to.write_all(MAGIC)?;
     to.write_all(&VERSION.to_le_bytes())?;
-    let mut frame = zstd::Encoder::new(to, zstd::DEFAULT_COMPRESSION_LEVEL)?;
+    let mut frame = zstd::Encoder::new(to, COMPRESSION)?;
     frame.include_checksum(true)?;
     frame.set_pledged_src_size(Some(message.len() as u64))?;
     frame.write_all(message)?;

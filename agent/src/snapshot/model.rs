@@ -222,7 +222,8 @@ pub struct Function {
     /// By offset. Each holds until the next.
     #[prost(message, repeated, tag = "7")]
     pub lines: Vec<Line>,
-    /// The names of what its instructions refer to, by distance from the function's start.
+    /// The names of what its instructions refer to, by distance from the function's start. They may
+    /// be mangled, since few are ever shown.
     #[prost(btree_map = "sint64, string", tag = "8")]
     pub references: BTreeMap<i64, String>,
 }

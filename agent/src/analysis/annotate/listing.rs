@@ -1,9 +1,13 @@
 //! A function's instructions as people read them, whatever was sampled.
 
-use std::collections::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use crate::analysis::disassemble::{decode, texts};
+use crate::demangle::demangle;
 use crate::snapshot::{BranchKind, Snapshot};
+
+/// Of a name in an instruction, which any number of them can repeat.
+const LONGEST_OPERAND: usize = 4096;
 
 #[derive(Default)]
 pub struct Instruction {
@@ -15,6 +19,14 @@ pub struct Instruction {
     pub target: Option<u64>,
     pub is_jump_target: bool,
     pub position: Option<u32>,
+}
+
+fn operand(name: &str) -> String {
+    let name = demangle(name);
+    match name.len() {
+        ..=LONGEST_OPERAND => name,
+        _ => format!("{}…", &name[..name.floor_char_boundary(LONGEST_OPERAND)]),
+    }
 }
 
 /// Where there is no code, each of the `sampled` offsets stands for an instruction. They ascend.
@@ -35,7 +47,9 @@ pub fn listing(
         return sampled.into_iter().map(at).collect();
     }
     let distance = |address: u64| address.wrapping_sub(function.address);
-    let name = |address| function.references.get(&(distance(address) as i64));
+    let names: HashMap<_, _> =
+        function.references.iter().map(|(at, name)| (*at as u64, operand(name))).collect();
+    let name = |address| names.get(&distance(address));
     let targets: HashSet<_> =
         decoded.iter().filter_map(|instruction| instruction.target).map(distance).collect();
     let texts = texts(architecture, function.address, &function.code);

@@ -2,8 +2,6 @@
 
 use std::fmt::{self, Write};
 
-use crate::names;
-
 /// A short mangled name can stand for an enormous one.
 const LONGEST: usize = 16 << 10;
 
@@ -15,11 +13,10 @@ impl Write for Bounded {
     }
 }
 
-/// A name that is not mangled, or that cannot be demangled, stays as it is.
-pub fn demangle(name: &[u8]) -> String {
-    let name = names::from_bytes(name);
-    // A versioned symbol is `name@VERSION` or `name@@VERSION`.
-    let name = name.split_once('@').map_or(name.as_str(), |(name, _)| name);
+/// A name that is not mangled, or that cannot be demangled, stays as it is. So does an ending such
+/// as `@plt` or `+0x10`.
+pub fn demangle(whole: &str) -> String {
+    let (name, ending) = whole.split_at(whole.find(['@', '+']).unwrap_or(whole.len()));
     let mut text = Bounded(String::new());
     let done = match rustc_demangle::try_demangle(name) {
         Ok(rust) if name.starts_with('_') => write!(text, "{rust:#}").is_ok(),
@@ -31,7 +28,7 @@ pub fn demangle(name: &[u8]) -> String {
         }
         _ => false,
     };
-    if done { text.0 } else { name.into() }
+    if done { text.0 + ending } else { whole.into() }
 }
 
 #[cfg(test)]
@@ -43,11 +40,13 @@ mod tests {
             ("_ZN4core3fmt5write17h0123456789abcdefE", "core::fmt::write"),
             ("_RNvNtCs1234_7mycrate3foo3bar", "mycrate::foo::bar"),
             ("_RNvNtCs1234_7mycrate3foo3bar.llvm.123", "mycrate::foo::bar"),
-            ("memcpy@@GLIBC_2.14", "memcpy"),
+            ("_Z3addii@plt", "add(int, int)@plt"),
+            ("_Z3addii+0x10", "add(int, int)+0x10"),
+            ("Sum::operator+(int)", "Sum::operator+(int)"),
             ("i", "i"),
             ("_Znonsense", "_Znonsense"),
         ] {
-            assert_eq!(super::demangle(mangled.as_bytes()), plain);
+            assert_eq!(super::demangle(mangled), plain);
         }
     }
 }
