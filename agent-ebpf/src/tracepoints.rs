@@ -41,35 +41,38 @@ fn owner(state: &CpuState, task: Task) -> Owner {
 
 #[inline(always)]
 pub fn hit(context: u64) {
-    let Some((cpu, state)) = maps::this_cpu() else { return };
+    if !count_until_sample(context) {
+        return;
+    }
+    // The record starts with the address of the registers.
+    let (probe, mut address) = (probe(), Registers(Probed::read(context, 0)).instruction());
+    if probe.samples_caller != 0 {
+        // SAFETY: the first argument is the program's context, and `address` has 8 bytes.
+        unsafe {
+            bpf_get_stack(context as *mut _, (&raw mut address).cast(), 8, BPF_F_USER_STACK.into())
+        };
+    }
+    samples::add(context as *mut _, probe.event, address, probe.period);
+}
+
+/// Returns whether the event is to be sampled. A chain of calls has 512 bytes of stack, which would
+/// not hold this frame and those that copy a sample's stack.
+#[inline(never)]
+fn count_until_sample(context: u64) -> bool {
+    let Some((cpu, state)) = maps::this_cpu() else { return false };
     let (probe, task) = (probe(), Task::current());
     let owner = owner(state, task);
     let event = Event { record: Context::new(context, probe.words), cpu };
     if owner.subtree == 0 || !probe.accepts(&event) {
-        return;
+        return false;
     }
     if probe.period == 0 {
-        return count(state, task, &event, Key { owner, event: probe.event, bucket: 0, compat: 0 });
+        count(state, task, &event, Key { owner, event: probe.event, bucket: 0, compat: 0 });
+        return false;
     }
-    let Some(seen) = state.tracepoint_hits.get_mut(probe.event as usize) else { return };
-    *seen += 1;
-    if *seen >= probe.period {
-        *seen = 0;
-        // The record starts with the address of the registers.
-        let mut address = Registers(Probed::read(context, 0)).instruction();
-        if probe.samples_caller != 0 {
-            // SAFETY: the first argument is the program's context, and `address` has 8 bytes.
-            unsafe {
-                bpf_get_stack(
-                    context as *mut _,
-                    (&raw mut address).cast(),
-                    8,
-                    BPF_F_USER_STACK.into(),
-                )
-            };
-        }
-        samples::add(context as *mut _, probe.event, address, probe.period);
-    }
+    let Some(seen) = state.tracepoint_hits.get_mut(probe.event as usize) else { return false };
+    *seen = if *seen + 1 < probe.period { *seen + 1 } else { 0 };
+    *seen == 0
 }
 
 /// Stands in for many `syscalls` tracepoints, each of which would take long to detach.
