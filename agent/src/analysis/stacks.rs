@@ -90,6 +90,23 @@ pub fn by_label(nodes: &[Node]) -> HashMap<u32, [Weight; 2]> {
     sums
 }
 
+/// For each function, the period of the costliest of the others that it calls.
+fn largest_callees(nodes: &[Node]) -> HashMap<u32, u64> {
+    let mut sums: HashMap<(u32, u32), Weight> = HashMap::default();
+    let is_outermost = outermost(nodes);
+    for node in nodes {
+        let Some(parent) = node.parent.filter(|it| is_outermost[*it as usize]) else { continue };
+        *sums.entry((nodes[parent as usize].call.label, node.call.label)).or_default() +=
+            node.total;
+    }
+    let mut largest: HashMap<u32, u64> = HashMap::default();
+    for ((caller, _), sum) in sums.into_iter().filter(|((caller, callee), _)| caller != callee) {
+        let known = largest.entry(caller).or_default();
+        *known = sum.period.max(*known);
+    }
+    largest
+}
+
 pub struct Cost {
     pub event: u32,
     pub cgroup: u32,
@@ -97,6 +114,8 @@ pub struct Cost {
     pub own: Weight,
     /// With all that it calls.
     pub total: Weight,
+    /// Whether 99% of that is in one function that it calls, as with a thread's start-up code.
+    pub only_leads_on: bool,
 }
 
 /// In the order of the events, and then costliest first.
@@ -107,12 +126,18 @@ pub fn costs(snapshot: &Snapshot, calls: &Calls) -> Vec<Cost> {
     for group in stacks.chunk_by(|a, b| (a.event, a.cgroup) == (b.event, b.cgroup)) {
         let nodes = calls::tree(snapshot, calls, group.iter().copied());
         let (event, cgroup) = (group[0].event, group[0].cgroup);
-        all.extend(by_label(&nodes).into_iter().map(|(label, [own, total])| Cost {
-            event,
-            cgroup,
-            label,
-            own,
-            total,
+        let largest = largest_callees(&nodes);
+        all.extend(by_label(&nodes).into_iter().map(|(label, [own, total])| {
+            Cost {
+                event,
+                cgroup,
+                label,
+                own,
+                total,
+                only_leads_on: largest
+                    .get(&label)
+                    .is_some_and(|callee| *callee >= total.period - total.period / 100),
+            }
         }));
     }
     all.sort_unstable_by_key(|it| (it.event, Reverse(it.total.period), it.cgroup, it.label));

@@ -6,7 +6,7 @@ use super::table::{self, file_name, shorten};
 use super::{DIM, HEADING};
 use crate::analysis::calls::Calls;
 use crate::analysis::percent;
-use crate::analysis::stacks::{self, Callers};
+use crate::analysis::stacks::{self, Callers, Cost};
 use crate::names::printable;
 use crate::snapshot::Snapshot;
 
@@ -27,7 +27,9 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result
             percent(quality.named, quality.frames),
         )?;
         let share = |period| format!("{:.2}%", percent(period, quality.weight.period));
-        let cells = of_event.iter().take(top).map(|cost| {
+        let is_shown = |cost: &&Cost| of_event.len() <= top || !cost.only_leads_on;
+        let shown = Vec::from_iter(of_event.iter().filter(is_shown).take(top));
+        let cells = shown.iter().map(|cost| {
             let label = &calls.labels[cost.label as usize];
             vec![
                 share(cost.total.period),
@@ -42,7 +44,10 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot, top: usize) -> io::Result
             &["total", "self", "<cgroup", "<object", "<function"].map(String::from),
             cells,
         )?;
-        table::more(out, of_event.len(), top)?;
+        if of_event.iter().take(top).any(|cost| !is_shown(&cost)) {
+            writeln!(out, "  {DIM}those that only lead to one other are left out{DIM:#}")?;
+        }
+        table::more(out, of_event.len(), shown.len())?;
         let named = of_event
             .iter()
             .filter(|cost| calls.labels[cost.label as usize].is_named && cost.own.hits > 0);

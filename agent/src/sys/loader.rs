@@ -103,7 +103,7 @@ impl Loader {
             log::debug!("the verifier's log of {name}:\n{log}");
             // The last line has only statistics.
             let reason = log.lines().rev().nth(1).unwrap_or_default();
-            anyhow::anyhow!("the kernel refused the BPF program {name}: {error}: {reason}")
+            anyhow::anyhow!("the kernel refused the BPF program {name}: {error}: {reason}; `agent doctor` shows what this host lacks")
         })
     }
 

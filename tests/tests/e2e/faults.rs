@@ -176,20 +176,22 @@ fn right_paths(snapshot: &str, count: u64) -> u64 {
     let paths = stacks.iter().filter(|(stack, _)| stack.ends_with(";path_end"));
     // That is what remains of a stack that was lost.
     let paths = paths.filter(|(stack, _)| *stack != "[truncated];path_end");
-    let mut numbers = BTreeSet::new();
+    let (mut numbers, mut cut) = (BTreeSet::new(), 0);
     for (stack, hits) in paths {
         let calls = stack.rsplit(';').filter(|name| ["path_zero", "path_one"].contains(name));
         let bits: String = calls.map(|name| if name == "path_one" { '1' } else { '0' }).collect();
-        let number = u64::from_str_radix(&bits, 2).unwrap_or(count);
-        // A small map has no room for all of a stack's pages.
-        let has_root = stack.starts_with("_start;") || stack.starts_with("[truncated];");
-        let is_sound = has_root && bits.len() == 16;
-        assert!(
-            is_sound && number < count && numbers.insert(number) && *hits == 1,
-            "{stack} {hits}"
-        );
+        let number = u64::from_str_radix(&format!("{bits:0<16}"), 2).unwrap_or(count);
+        // A small map has no room for all of a stack's pages, and then only the high bits are left.
+        let is_cut = stack.starts_with("[truncated];");
+        let is_whole = bits.len() == 16 && (is_cut || stack.starts_with("_start;"));
+        let is_sound = match is_whole {
+            true => numbers.insert(number) && *hits == 1,
+            false => is_cut && bits.len() < 16,
+        };
+        assert!(is_sound && number < count, "{stack} {hits}");
+        cut += if is_whole { 0 } else { *hits };
     }
-    numbers.len() as u64
+    numbers.len() as u64 + cut
 }
 
 fn fifty_thousand_stacks_are_each_right_or_counted_as_lost() {

@@ -123,6 +123,10 @@ fn a_report_has_inclusive_costs_and_callers() {
     assert_eq!(["tree_large", "tree_aligned", "tree_handler"].map(direct), [30, 40, 50]);
     let text = agent::text(&format!("report {scratch}/s"));
     assert!(text.contains("% of stacks are complete") && text.contains("Callers of "), "{text}");
+    let has_start =
+        |text: &str| text.lines().any(|line| line.ends_with("  __libc_start_call_main"));
+    assert!(!has_start(&text) && text.contains("  tree_root\n"), "{text}");
+    assert!(has_start(&agent::text(&format!("report {scratch}/s --top all"))));
     let mut missing = agent::agent(&format!("report {scratch}/s --callers tree_leap"));
     assert_fails(&mut missing, 1, &["tree_leap", "did you mean tree_leaf"]);
 
@@ -169,7 +173,7 @@ fn a_bpf_program_that_is_loaded_later_has_its_name() {
     Workload::run(&cgroup, "close=2000000:999");
     crate::pause(600);
     let (report, _) = (trace.stop(), later.stop());
-    let is_it = |name: &str| name.starts_with("bpf_prog_") && name.ends_with("_trace_event");
+    let is_it = |name: &str| name.starts_with("bpf_prog_") && name.contains("count_until_sample");
     assert!(
         report.hits(|row| row["symbol"].as_str().is_some_and(is_it)) > 0,
         "{}",
