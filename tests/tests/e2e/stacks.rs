@@ -123,8 +123,7 @@ fn a_report_has_inclusive_costs_and_callers() {
     assert_eq!(["tree_large", "tree_aligned", "tree_handler"].map(direct), [30, 40, 50]);
     let text = agent::text(&format!("report {scratch}/s"));
     assert!(text.contains("% of stacks are complete") && text.contains("Callers of "), "{text}");
-    let has_start =
-        |text: &str| text.lines().any(|line| line.ends_with("  __libc_start_call_main"));
+    let has_start = |text: &str| text.lines().any(|line| line.ends_with("  main"));
     assert!(!has_start(&text) && text.contains("  tree_root\n"), "{text}");
     assert!(has_start(&agent::text(&format!("report {scratch}/s --top all"))));
     let mut missing = agent::agent(&format!("report {scratch}/s --callers tree_leap"));
