@@ -41,6 +41,8 @@ pub struct CpuState {
     pub role: u64,
     /// Switches since the slice began.
     pub switches: u64,
+    /// Not 0 if perf may have counted a migration since that counter was last read.
+    pub migrated: u64,
     pub owner: Owner,
     /// One more than the index of the slot that the slice goes to, or 0.
     pub slot: u64,
@@ -57,7 +59,7 @@ pub struct CpuState {
     pub entries_taken: u64,
     /// For the context switch to pass a pointer through.
     pub scratch: u64,
-    _gap: [u64; 7],
+    _gap: [u64; 6],
     /// The events of each sampled tracepoint since its last sample.
     pub tracepoint_hits: [u64; limits::SAMPLED_EVENTS],
     /// Hits and summed period of every overflow that a program saw, selected or not.

@@ -16,6 +16,8 @@ pub struct Offsets {
     pub task_utime: u32,
     pub task_stime: u32,
     pub task_on_cpu: u32,
+    /// In bits, or 0 if the kernel has no such flag.
+    pub task_migrated: u32,
     pub task_signal: u32,
     pub task_comm: u32,
     /// The word that has the flag of a 32-bit system call.
@@ -63,6 +65,8 @@ pub struct Settings {
     pub cpu_columns: u32,
     /// Perf counters in cgroup scope, for each selected subtree.
     pub cgroup_columns: u32,
+    /// One more than the column of `cpu-migrations` in CPU scope, or 0.
+    pub migrations_column: u32,
     /// Entries for each CPU in the arrays of perf events and of their last readings.
     pub events_per_cpu: u32,
     /// A power of two.
@@ -99,4 +103,4 @@ pub mod pid_rule {
     pub const EXCEPT: u32 = 2;
 }
 
-const _: () = assert!(size_of::<Settings>() == 54 * 4);
+const _: () = assert!(size_of::<Settings>() == 56 * 4);

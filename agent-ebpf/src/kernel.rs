@@ -176,6 +176,13 @@ impl<M: Memory> Task<M> {
         [field!(M, self.0, task_utime), field!(M, self.0, task_stime)]
     }
 
+    /// 1 if perf will count a migration when the task next gets a CPU, and otherwise 0.
+    #[inline(always)]
+    pub fn has_migrated(self) -> u64 {
+        let bit = setting!(offsets.task_migrated);
+        u64::from(M::read::<u8>(self.0, bit / 8)) >> (bit % 8) & 1
+    }
+
     #[inline(always)]
     pub fn css_set(self) -> u64 {
         field!(M, self.0, task_cgroups)

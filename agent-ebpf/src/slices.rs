@@ -40,6 +40,9 @@ pub fn switch<M: Memory>(previous: Task<M>, next: Task<M>) {
     if next.css_set() != state.css_set || role != state.role {
         hand_over(cpu, state, next, role);
     }
+    if setting!(migrations_column) != 0 {
+        state.migrated |= next.has_migrated();
+    }
 }
 
 /// Ends this CPU's slice and starts another for the running task.
@@ -48,6 +51,7 @@ pub fn flush() {
     let Some((cpu, state)) = maps::this_cpu() else { return };
     let task = Task::current();
     pass_cpu(cpu, state, task, task);
+    state.migrated = 1;
     hand_over(cpu, state, task, role_of(task));
 }
 
@@ -71,7 +75,7 @@ fn pass_cpu<M: Memory>(cpu: u32, state: &mut CpuState, previous: Task<M>, next: 
 /// Otherwise nothing tells whose it was, and it is dropped.
 #[inline(never)]
 fn catch_up(cpu: u32, state: &mut CpuState, found: Task) {
-    state.ticks_at_switch = found.ticks();
+    (state.ticks_at_switch, state.migrated) = (found.ticks(), 1);
     let role = role_of(found);
     if state.task == 0 || (found.css_set() == state.css_set && role == state.role) {
         return;
@@ -173,17 +177,33 @@ fn credit(cpu: u32, state: &mut CpuState, slot: u64, subtree: u64) {
 
     let (in_cpu, in_cgroup) = (setting!(cpu_columns), setting!(cgroup_columns));
     let first_event = cpu * setting!(events_per_cpu);
-    read_columns(first_event, &mut slot, 0, in_cpu);
+    // A read is a large part of the cost of a switch, and few slices have a migration.
+    let unchanged =
+        if core::mem::take(&mut state.migrated) == 0 { setting!(migrations_column) } else { 0 };
+    read_columns(first_event, &mut slot, 0, in_cpu, unchanged);
     // An event in cgroup scope counts only while its subtree runs, so it needs no baseline when the
     // subtree gets the CPU. What it counts after this read goes to the subtree's next slice here.
     if subtree != 0 {
-        read_columns(first_event + (subtree as u32 - 1) * in_cgroup, &mut slot, in_cpu, in_cgroup);
+        read_columns(
+            first_event + (subtree as u32 - 1) * in_cgroup,
+            &mut slot,
+            in_cpu,
+            in_cgroup,
+            0,
+        );
     }
 }
 
+/// `skipped` is one more than a column that is not read, or 0.
 #[inline(always)]
-fn read_columns(first_event: u32, slot: &mut Option<&mut Slot>, first: u32, count: u32) {
-    for column in first..first + count {
+fn read_columns(
+    first_event: u32,
+    slot: &mut Option<&mut Slot>,
+    first: u32,
+    count: u32,
+    skipped: u32,
+) {
+    for column in (first..first + count).filter(|column| column + 1 != skipped) {
         let index = first_event + column;
         let Some(last) = maps::entry(&READINGS, index) else { return };
         // SAFETY: the first argument is a perf event array.

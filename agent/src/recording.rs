@@ -30,8 +30,8 @@ use crate::snapshot::Snapshot;
 use crate::snapshot::builder::Builder;
 use crate::sys::clock;
 
-/// The time between drains. Multiplexed counts are scaled over intervals of this length.
-const TICK: Duration = Duration::from_millis(250);
+/// The usual time between drains. Multiplexed counts are scaled over each.
+pub const TICK: Duration = Duration::from_millis(250);
 /// While so many updates are unread, the current period goes on.
 const MOST_UPDATES: usize = 256;
 
@@ -69,6 +69,7 @@ struct Shared {
     detail: Mutex<Option<Detail>>,
     heading: Snapshot,
     has_stacks: bool,
+    tick: Duration,
     backlog: Backlog,
     pods: Arc<Pods>,
 }
@@ -88,7 +89,12 @@ fn join<T>(thread: JoinHandle<T>) -> T {
 
 impl Recording {
     /// Returns once everything is attached. With a `period`, the counters of each are an update.
-    pub fn start(plan: Plan, detail: Detail, period: Option<Duration>) -> Result<Self> {
+    pub fn start(
+        plan: Plan,
+        detail: Detail,
+        tick: Duration,
+        period: Option<Duration>,
+    ) -> Result<Self> {
         let (mut heading, has_stacks) = (plan.heading.clone(), plan.stacks);
         let implied_kinds = plan
             .samplers
@@ -110,6 +116,7 @@ impl Recording {
             detail: None.into(),
             heading,
             has_stacks,
+            tick,
             backlog: Backlog::default(),
             pods,
         });
@@ -188,8 +195,10 @@ fn collect(
     };
     let (mut sums, mut samples, mut dropped) = (Sums::new(shared.heading.clone(), start), 0, 0);
     loop {
-        let due =
-            periods.iter().map(|periods| periods.due).fold(Instant::now() + TICK, Instant::min);
+        let due = periods
+            .iter()
+            .map(|periods| periods.due)
+            .fold(Instant::now() + shared.tick, Instant::min);
         if collector.wait(due, shared.wake.as_fd(), sampled)? {
             rustix::io::read(&shared.wake, &mut [0; 8])?;
         }

@@ -26,8 +26,8 @@ pub struct Annotate {
 
 impl Annotate {
     pub fn run(self) -> Result<()> {
-        let snapshot =
-            self.input.read(&self.symbol.clone().map_or(Detail::All, Detail::Named), true)?;
+        let detail = self.symbol.clone().map_or(Detail::All, Detail::Named);
+        let snapshot = self.input.without_stacks().read(&detail, true)?;
         let mut histograms = annotate::histograms(&snapshot);
         match &self.symbol {
             _ if snapshot.events.is_empty() => {

@@ -92,7 +92,7 @@ impl Export {
         let snapshot = &match self.format {
             Csv => self.input.read_counters(),
             Pprof | Folded | Flamegraph | Html => self.input.read(&Detail::All, true),
-            Autofdo | Llvm | Bolt => self.input.read(&Detail::None, true),
+            Autofdo | Llvm | Bolt => self.input.without_stacks().read(&Detail::None, true),
         }?;
         let branches = |out: &mut dyn Write, format| {
             Ok(out.write_all(pgo::export(snapshot, self.object.as_deref(), format)?.as_bytes())?)

@@ -44,6 +44,8 @@ pub struct Reading {
     /// Fold a perf.data's branch stacks with the live BPF code, to test that code
     #[arg(long, hide = true)]
     fold_in_kernel: bool,
+    #[arg(skip)]
+    skips_stacks: bool,
 }
 
 /// Refuses to replace a recording with what is made from it, or to read standard input twice.
@@ -64,6 +66,12 @@ pub fn say_notes(snapshot: &Snapshot) {
 }
 
 impl Input {
+    /// For an output that shows none. They are most of the work of reading a perf.data.
+    pub fn without_stacks(mut self) -> Self {
+        self.reading.skips_stacks = true;
+        self
+    }
+
     pub fn keep_apart(&self, output: &Path) -> Result<()> {
         keep_apart(&[&self.file], output)
     }
@@ -131,9 +139,9 @@ impl Reading {
         let kernel = std::thread::spawn(Kernel::load);
         let import = if self.fold_in_kernel {
             privilege::require()?;
-            perf_data::read(input, &KernelFolder::new()?)
+            perf_data::read(input, &KernelFolder::new()?, !self.skips_stacks)
         } else {
-            perf_data::read(input, &perf_data::InProcess)
+            perf_data::read(input, &perf_data::InProcess, !self.skips_stacks)
         };
         recorded::resolve(&import?, self.symfs.as_deref(), kernel, detail)
     }

@@ -171,7 +171,7 @@ impl Serve {
 
         let plan = Plan::new(&request, &mut KernelTrial::new(&request.selection.subtrees, &pmus)?)?;
         let heading = plan.heading.clone();
-        let recording = Recording::start(plan, Detail::All, Some(serve::PERIOD))?;
+        let recording = Recording::start(plan, Detail::All, serve::TICK, Some(serve::PERIOD))?;
         let series = Series::new(heading, self.max_series as usize, self.linger);
         let server =
             Server::start(recording, series, (self.state.state_dir, history), (listener, token))?;

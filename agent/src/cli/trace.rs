@@ -22,7 +22,7 @@ use crate::cgroup::temporary::Temporary;
 use crate::collect::events::KernelTrial;
 use crate::collect::pids::Pids;
 use crate::collect::plan::Plan;
-use crate::recording::{Recording, Update};
+use crate::recording::{Recording, TICK, Update};
 use crate::render;
 use crate::resolve::Detail;
 use crate::snapshot::file;
@@ -140,7 +140,7 @@ impl Trace {
             if destination.is_some() { Detail::All } else { self.presentation.report_detail() };
         let mut trial = KernelTrial::new(&request.selection.subtrees, &pmus)?;
         let mut recording =
-            Recording::start(Plan::new(&request, &mut trial)?, detail, self.interval)?;
+            Recording::start(Plan::new(&request, &mut trial)?, detail, TICK, self.interval)?;
         drop(trial);
         say(&format!("tracing {}{}", request.selection, self.until()));
 

@@ -14,7 +14,7 @@ use super::plan::{Plan, Scope, Source};
 use super::shared::Shared;
 use crate::snapshot::Count;
 use crate::sys::maps::{Map, SharedArray};
-use crate::sys::perf::{PerfEvent, Reading};
+use crate::sys::perf::{PerfEvent, Reading, abi};
 
 /// One of the plan's groups on one CPU.
 struct OpenGroup {
@@ -68,6 +68,13 @@ impl Counters {
             plan.map_entries.unwrap_or((16384 / cpus).clamp(512, 4096)).next_power_of_two();
         settings.cpu_columns = in_cpu as u32;
         settings.cgroup_columns = in_cgroup as u32;
+        let migrations = plan.groups.iter().zip(plan.first_columns()).find(|(group, _)| {
+            group.scope == Scope::Cpu
+                && group.events[0].is_software(abi::PERF_COUNT_SW_CPU_MIGRATIONS)
+        });
+        settings.migrations_column = migrations
+            .filter(|_| settings.offsets.task_migrated != 0)
+            .map_or(0, |(_, column)| column as u32 + 1);
         settings.events_per_cpu = events_per_cpu as u32;
         settings.slots_per_cpu = slots_per_cpu as u32;
         settings.split_time =

@@ -124,7 +124,7 @@ fn recording() -> impl Strategy<Value = Vec<u64>> {
 }
 
 pub fn import(bytes: &[u8], symfs: &Path) -> anyhow::Result<Snapshot> {
-    let import = perf_data::read(bytes, &perf_data::InProcess)?;
+    let import = perf_data::read(bytes, &perf_data::InProcess, true)?;
     recorded::resolve(&import, Some(symfs), None, &Detail::All)
 }
 

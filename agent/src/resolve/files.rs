@@ -241,13 +241,24 @@ impl Files {
             released.extend(oldest.map(|open| open.binary));
         }
         self.namespaces.retain(|_, (_, pids, alive)| {
-            *alive = if pids.is_empty() { *alive } else { Instant::now() };
-            pids.retain(|pid| process::is_alive(*pid));
+            let is_in_use = !pids.is_empty();
+            // One that is alive is enough. A sweep finds the rest.
+            if !pids.iter().any(|pid| process::is_alive(*pid)) {
+                pids.clear();
+            }
+            *alive = if is_in_use { Instant::now() } else { *alive };
             alive.elapsed() < 2 * LINGER
         });
         self.by_id.retain(|_, key| self.open.contains_key(key));
         self.roots.retain(|root| root.strong_count() > 0);
         released
+    }
+
+    /// Forgets the processes that have gone.
+    pub fn sweep(&mut self) {
+        for (_, pids, _) in self.namespaces.values_mut().filter(|(_, pids, _)| pids.len() > 1) {
+            pids.retain(|pid| process::is_alive(*pid));
+        }
     }
 
     /// Closes every file.

@@ -31,6 +31,9 @@ use crate::snapshot::builder::Builder;
 use crate::snapshot::{BranchKind, FileOffset, Sample};
 use crate::sys::{self, clock};
 
+/// How often the kernel is asked about every process that has had a sample.
+const SWEEP_NS: u64 = 10_000_000_000;
+
 enum Item<C> {
     Stack(C),
     Sample(SampleKey, SampleSum),
@@ -51,6 +54,7 @@ pub struct Resolver<R> {
     loading_kernel: Option<JoinHandle<Kernel>>,
     in_kernel: Vec<(u64, Sample)>,
     walked: Walked,
+    next_sweep: u64,
 }
 
 impl<R: RecordSource> Resolver<R> {
@@ -74,6 +78,7 @@ impl<R: RecordSource> Resolver<R> {
             loading_kernel: None,
             in_kernel: Vec::new(),
             walked: Walked::default(),
+            next_sweep: 0,
         }
     }
 
@@ -173,9 +178,14 @@ impl<R: RecordSource> Resolver<R> {
         self.walked.known = Default::default();
         self.add_kernel_samples(false);
         self.host.spaces.advance(end);
-        self.jit.release(&mut self.builder, &self.host.spaces, end);
+        let is_sweep = end >= self.next_sweep;
+        self.jit.release(&mut self.builder, &self.host.spaces, end, is_sweep);
         self.host.spaces.forget_exited(end, clock::now(), process::is_alive);
         self.release();
+        if is_sweep {
+            self.files.sweep();
+            self.next_sweep = end + SWEEP_NS;
+        }
         targets::find(&self.builder.snapshot, &by_thread)
     }
 

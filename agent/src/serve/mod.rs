@@ -28,6 +28,8 @@ use crate::recording::{Recording, Update};
 use crate::snapshot::Snapshot;
 use crate::sys::clock;
 
+/// The time between drains, each of which costs something for every cgroup that has run.
+pub const TICK: Duration = Duration::from_secs(1);
 /// A scrape ends the current period, so this only bounds what one period holds.
 pub const PERIOD: Duration = Duration::from_secs(5);
 pub const DEFAULT_SINCE: Duration = Duration::from_secs(600);

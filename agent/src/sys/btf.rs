@@ -82,13 +82,13 @@ impl<'a> Btf<'a> {
         Ok(before.with_context(|| format!("it has no type {name}"))? as u32 + 1)
     }
 
-    /// Looks inside anonymous members too.
+    /// In bits. It looks inside anonymous members too.
     fn offset(&self, entry: &[[u8; 4]], name: &str) -> Option<u32> {
         if !matches!(kind(entry), STRUCT | UNION) {
             return None;
         }
         entry[3..].chunks_exact(3).find_map(|member| {
-            let offset = (word(member, 2) & 0xff_ffff) / 8;
+            let offset = word(member, 2) & 0xff_ffff;
             if word(member, 0) == 0 {
                 let inner = self.types.get((word(member, 1) as usize).checked_sub(1)?)?;
                 return Some(offset + self.offset(inner, name)?);
@@ -106,6 +106,10 @@ struct Type<'a> {
 
 impl Type<'_> {
     fn field(&self, name: &str) -> Result<u32> {
+        Ok(self.bit(name)? / 8)
+    }
+
+    fn bit(&self, name: &str) -> Result<u32> {
         self.btf
             .offset(self.entry, name)
             .with_context(|| format!("{} has no field {name}", self.name))
@@ -157,6 +161,7 @@ fn look_up(btf: &Btf, cgroup_v1: bool) -> Result<Offsets> {
         task_utime: task.field("utime")?,
         task_stime: task.field("stime")?,
         task_on_cpu: task.field("on_cpu")?,
+        task_migrated: task.bit("sched_migrated").unwrap_or(0),
         task_signal: task.field("signal")?,
         task_comm: task.field("comm")?,
         task_compat: task.field("thread_info")?

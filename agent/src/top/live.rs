@@ -11,7 +11,7 @@ use super::sheet::{Subject, Symbol};
 use crate::analysis::narrow;
 use crate::collect::plan::Plan;
 use crate::event::branches::Filter;
-use crate::recording::{Recording, Update};
+use crate::recording::{Recording, TICK, Update};
 use crate::resolve::Detail;
 use crate::snapshot::merge::Merger;
 use crate::snapshot::{Sample, Snapshot};
@@ -41,7 +41,7 @@ pub struct Live {
 impl Live {
     pub fn start(plan: Plan, branches: Option<Filter>, interval: Duration) -> Result<Self> {
         let cuts = [Rc::new(plan.heading.clone())].into();
-        let recording = Some(Recording::start(plan, Detail::None, None)?);
+        let recording = Some(Recording::start(plan, Detail::None, TICK, None)?);
         let asked_at = Instant::now();
         let due = Some(asked_at + interval.min(FIRST_REFRESH));
         let (open, describing, described) = (None, None, None);

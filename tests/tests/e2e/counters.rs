@@ -69,13 +69,19 @@ fn sleeps_are_context_switches_in_both_scopes() {
 }
 
 fn migrations_are_counted() {
-    let cgroup = Cgroup::default();
+    let top = Cgroup::default();
+    let (hopping, staying) = (top.child("hopping"), top.child("staying"));
     for scope in SCOPES {
-        let mut hopper = Workload::start(&cgroup, "pin=0 wait hop=200 wait");
-        let trace =
-            Trace::start(&format!("--cgroup {cgroup} --scope {scope} -e migrations --sample none"));
+        let mut hopper = Workload::start(&hopping, "pin=0 wait hop=200 wait");
+        // A count that is read late would go to this one.
+        let mut stayer = Workload::start(&staying, "pin=1 wait spin=60000");
+        stayer.release();
+        let options = format!("--scope {scope} -e faults,migrations --sample none");
+        let trace = Trace::start(&format!("--cgroup {top} {options}"));
         hopper.step();
-        assert_near("200 hops", trace.stop().own(&cgroup.path, "migrations"), 200, 1.0);
+        let report = trace.stop();
+        assert_near("200 hops", report.own(&hopping.path, "migrations"), 200, 1.0);
+        assert_eq!(report.own(&staying.path, "migrations"), 0);
     }
 }
 

@@ -104,11 +104,23 @@ impl Jit {
         End::in_object(unnamed.place.object, TICKET | ticket as u64)
     }
 
-    /// Ends an interval, and lets go of the processes that had ended by its `end`.
-    pub fn release(&mut self, builder: &mut Builder, spaces: &Spaces<Binding>, end: u64) {
+    /// Ends an interval, and lets go of the processes that had ended by its `end`. Only a sweep asks
+    /// the kernel about those that have neither a record of their end nor generated code.
+    pub fn release(
+        &mut self,
+        builder: &mut Builder,
+        spaces: &Spaces<Binding>,
+        end: u64,
+        is_sweep: bool,
+    ) {
         for (&pid, runtimes) in &mut self.runtimes {
             runtimes.retain_mut(|runtime| {
-                runtime.ended = runtime.ended.or_else(|| ended(pid, runtime.began, spaces));
+                if is_sweep
+                    || runtime.generated.is_some()
+                    || spaces.ended(pid, runtime.began).is_some()
+                {
+                    runtime.ended = runtime.ended.or_else(|| ended(pid, runtime.began, spaces));
+                }
                 let stays = runtime.ended.is_none_or(|ended| ended >= end);
                 let Some(generated) = &mut runtime.generated else { return stays };
                 generated.is_current = false;

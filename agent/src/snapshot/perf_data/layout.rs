@@ -43,9 +43,10 @@ pub struct Sample<'a> {
 impl Sample<'_> {
     /// An address in each caller, innermost first. `None` if the event has no call chains.
     pub fn callers(&self) -> Option<Vec<u64>> {
-        let mut callers = Vec::new();
+        let entries = self.chain?.as_chunks().0;
+        let mut callers = Vec::with_capacity(entries.len());
         let (mut was_interrupted, mut is_first, mut in_user) = (true, true, false);
-        for entry in self.chain?.as_chunks().0.iter().map(|entry| u64::from_le_bytes(*entry)) {
+        for entry in entries.iter().map(|entry| u64::from_le_bytes(*entry)) {
             match entry {
                 // Code without frame pointers can make the walk find any number.
                 _ if in_user && is_kernel(entry) => break,

@@ -51,7 +51,7 @@ struct Reader<'a> {
     latest: u64,
 }
 
-pub fn read(mut input: impl Read, folder: &dyn Folder) -> Result<Import> {
+pub fn read(mut input: impl Read, folder: &dyn Folder, keeps_chains: bool) -> Result<Import> {
     let mut magic = [0; 8];
     input.read_exact(&mut magic)?;
     ensure!(magic == *MAGIC, "it was recorded on a big-endian machine, which is not supported");
@@ -59,7 +59,7 @@ pub fn read(mut input: impl Read, folder: &dyn Folder) -> Result<Import> {
         layouts: Vec::new(),
         by_id: HashMap::new(),
         readings: HashMap::new(),
-        replay: Replay::new(folder),
+        replay: Replay::new(folder, keeps_chains),
         heading: Snapshot { lost: [("map_full".into(), 0)].into(), ..Snapshot::default() },
         build_ids: HashMap::new(),
         cgroups: HashMap::new(),
@@ -76,7 +76,7 @@ pub fn read(mut input: impl Read, folder: &dyn Folder) -> Result<Import> {
         Outcome::Whole if layouts.is_empty() => bail!("it describes no event"),
         Outcome::Whole => {}
     }
-    if let Some(place) = layouts.iter().find_map(Layout::other_callers) {
+    if let Some(place) = layouts.iter().find_map(Layout::other_callers).filter(|_| keeps_chains) {
         heading.notes.push(format!(
             "callers in user code are left out, as the recording has them only in {place}; \
              record with `perf record --call-graph fp` or `agent trace -g`"

@@ -88,6 +88,7 @@ impl Held {
 
 pub struct Replay<'a> {
     fold: &'a dyn Folder,
+    keeps_chains: bool,
     /// With the index of each mapping's file.
     spaces: Spaces<u32>,
     files: HashMap<(PathBuf, Option<Vec<u8>>), u32>,
@@ -102,9 +103,19 @@ pub struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(fold: &'a dyn Folder) -> Self {
+    pub fn new(fold: &'a dyn Folder, keeps_chains: bool) -> Self {
         let (spaces, files, recent, profile) = Default::default();
-        Self { fold, spaces, files, held: Vec::new(), held_bytes: 0, settled: 0, recent, profile }
+        Self {
+            fold,
+            keeps_chains,
+            spaces,
+            files,
+            held: Vec::new(),
+            held_bytes: 0,
+            settled: 0,
+            recent,
+            profile,
+        }
     }
 
     pub fn add(&mut self, record: Record, build_id: Option<Vec<u8>>) {
@@ -145,7 +156,7 @@ impl<'a> Replay<'a> {
             pid: in_host.then_some(sample.pid),
             address: sample.address,
             periods,
-            callers: sample.callers(),
+            callers: self.keeps_chains.then(|| sample.callers()).flatten(),
             rules,
             stack: sample.stack(),
         };
@@ -176,6 +187,21 @@ impl<'a> Replay<'a> {
         })
     }
 
+    fn point_of(&self, pid: Option<u32>, address: u64) -> Point {
+        pid.map_or(Point::Unmapped(address), |pid| self.point(pid, address))
+    }
+
+    /// The number of a call chain.
+    fn chain(&mut self, pid: Option<u32>, innermost: Point, callers: &[u64]) -> u32 {
+        let mut points = Vec::with_capacity(1 + callers.len());
+        points.push(innermost);
+        let callers = callers.iter().map(|address| self.point_of(pid, *address));
+        // Where code has no frame pointer, the kernel follows whatever the register held.
+        points.extend(callers.take_while(|point| !matches!(point, Point::Unmapped(_))));
+        let next = self.profile.chains.len() as u32;
+        *self.profile.chains.entry(points).or_insert(next)
+    }
+
     fn place_recent(&mut self) {
         for ((context, pid), spans) in std::mem::take(&mut self.recent) {
             for (Span { from, to, shape }, outcomes) in spans {
@@ -187,15 +213,8 @@ impl<'a> Replay<'a> {
 
     fn add_sample(&mut self, sample: Held) -> Result<()> {
         let Held { context, pid, address, periods, callers, rules, stack, .. } = sample;
-        let point = |address| pid.map_or(Point::Unmapped(address), |pid| self.point(pid, address));
-        let at = point(address);
-        // Where code has no frame pointer, the kernel follows whatever the register held.
-        let is_code = |point: &Point| !matches!(point, Point::Unmapped(_));
-        let chain: Option<Vec<_>> = callers.filter(|_| !periods.is_empty()).map(|callers| {
-            [at].into_iter().chain(callers.into_iter().map(point).take_while(is_code)).collect()
-        });
-        let next = self.profile.chains.len() as u32;
-        let chain = chain.map(|chain| *self.profile.chains.entry(chain).or_insert(next));
+        let at = self.point_of(pid, address);
+        let chain = callers.filter(|_| !periods.is_empty()).map(|all| self.chain(pid, at, &all));
         for (event, period) in periods {
             let add = |sum: &mut Weight| {
                 *sum = Weight { hits: sum.hits + 1, period: sum.period.saturating_add(period) }

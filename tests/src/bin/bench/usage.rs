@@ -16,6 +16,7 @@ pub struct Usage {
     pub output: String,
 }
 
+/// The memory of a process's BPF maps that is not in its resident size already, by being mapped.
 pub fn map_bytes(pid: u32) -> u64 {
     let infos = fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();
     let maps = infos.filter_map(|info| {
@@ -25,7 +26,12 @@ pub fn map_bytes(pid: u32) -> u64 {
         };
         field("map_id:").zip(field("memlock:"))
     });
-    maps.collect::<HashMap<_, _>>().values().sum()
+    let all: u64 = maps.collect::<HashMap<_, _>>().values().sum();
+    let regions = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap_or_default();
+    let resident = regions.split("anon_inode:bpf-map").skip(1).filter_map(|region| {
+        region.split_once("\nRss:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+    });
+    all.saturating_sub(1024 * resident.sum::<u64>())
 }
 
 impl Usage {
