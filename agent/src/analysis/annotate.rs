@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 
-pub use self::listing::{Instruction, listing};
+pub use self::listing::{Instruction, Outline, listing, outline};
 use super::branches::{Figures, Index};
 use super::functions::Weight;
 use super::percent;
@@ -158,7 +158,7 @@ impl Histogram {
     }
 
     /// The instructions of the function's listing that have samples or branch figures, by index.
-    pub fn marks(&self, snapshot: &Snapshot, listing: &[Instruction]) -> BTreeMap<usize, Mark> {
+    pub fn marks(&self, snapshot: &Snapshot, listing: &[Outline]) -> BTreeMap<usize, Mark> {
         let mut marks = BTreeMap::<usize, Mark>::new();
         for (&offset, weight) in &self.by_offset {
             // An instruction owns the offsets up to the next one.
@@ -167,7 +167,7 @@ impl Histogram {
         }
         let function = &snapshot.functions[self.function as usize];
         let candidates = if self.branches.is_empty() { &[] } else { listing };
-        for (index, &Instruction { offset, kind, .. }) in candidates.iter().enumerate() {
+        for (index, &Outline { offset, kind }) in candidates.iter().enumerate() {
             let place = Place { object: function.object, function: Some(self.function), offset };
             let address = function.address.wrapping_add(offset);
             let figures =
@@ -186,7 +186,7 @@ impl Histogram {
     /// Every instruction of the function, or every sampled offset if there is no code.
     pub fn rows(&self, snapshot: &Snapshot) -> Vec<(Instruction, Mark)> {
         let listing = listing(snapshot, self.function, self.offsets());
-        let mut marks = self.marks(snapshot, &listing);
+        let mut marks = self.marks(snapshot, &outline(&listing));
         let mark = |(index, instruction)| (instruction, marks.remove(&index).unwrap_or_default());
         listing.into_iter().enumerate().map(mark).collect()
     }

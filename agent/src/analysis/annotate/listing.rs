@@ -21,6 +21,16 @@ pub struct Instruction {
     pub position: Option<u32>,
 }
 
+/// What it takes to give an instruction its samples and branches.
+pub struct Outline {
+    pub offset: u64,
+    pub kind: Option<BranchKind>,
+}
+
+pub fn outline(listing: &[Instruction]) -> Vec<Outline> {
+    listing.iter().map(|&Instruction { offset, kind, .. }| Outline { offset, kind }).collect()
+}
+
 fn operand(name: &str) -> String {
     let name = demangle(name);
     match name.len() {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 use serde::Serialize;
 
-use crate::analysis::annotate::{self, Histogram, Instruction, PercentType};
+use crate::analysis::annotate::{self, Histogram, Instruction, Outline, PercentType};
 use crate::analysis::functions::Weight;
 use crate::names::printable;
 use crate::render::annotation::{self, SourceLine};
@@ -20,7 +20,7 @@ struct Row {
     target: Option<usize>,
     is_target: bool,
     /// One of the code's `lines`.
-    line: Option<usize>,
+    line: Option<u32>,
     heading: Option<SourceLine>,
 }
 
@@ -39,8 +39,13 @@ pub struct Code {
     rows: Vec<Row>,
     /// By file, in the order in which the instructions come to them, and then by number.
     lines: Vec<Line>,
-    #[serde(skip)]
-    listing: Vec<Instruction>,
+}
+
+/// What is kept of a [`Code`] once it has been written, to annotate it for each profile.
+pub struct Layout {
+    outline: Vec<Outline>,
+    /// The `line` of each row.
+    lines: Vec<Option<u32>>,
 }
 
 #[derive(Serialize)]
@@ -55,11 +60,11 @@ struct Figures {
 pub struct Annotation {
     summaries: [String; 4],
     rows: BTreeMap<usize, Figures>,
-    lines: BTreeMap<usize, Figures>,
+    lines: BTreeMap<u32, Figures>,
 }
 
 impl Code {
-    pub fn new(snapshot: &Snapshot, function: u32, sampled: BTreeSet<u64>) -> Self {
+    pub fn new(snapshot: &Snapshot, function: u32, sampled: BTreeSet<u64>) -> (Self, Layout) {
         let listing = annotate::listing(snapshot, function, sampled);
         let mut order = HashMap::default();
         let mut line_of = |instruction: &Instruction| {
@@ -78,7 +83,7 @@ impl Code {
                 .target
                 .and_then(|to| listing.binary_search_by_key(&to, |it| it.offset).ok()),
             is_target: instruction.is_jump_target,
-            line: key.and_then(|key| lines.binary_search(&key).ok()),
+            line: key.and_then(|key| Some(lines.binary_search(&key).ok()? as u32)),
             heading: SourceLine::unless_shown(snapshot, instruction, &mut shown),
         };
         let line = |&(_, source, number): &(usize, u32, u32)| {
@@ -87,26 +92,29 @@ impl Code {
             Line { file: printable(&source.path), number, text: printable(&text) }
         };
         let function = &snapshot.functions[function as usize];
-        Self {
+        let code = Self {
             name: printable(&function.name),
             object: printable(&snapshot.objects[function.object as usize].path),
             why_no_code: printable(&function.why_no_code),
             rows: listing.iter().zip(keys).map(row).collect(),
             lines: lines.iter().map(line).collect(),
-            listing,
-        }
+        };
+        let lines = code.rows.iter().map(|row| row.line).collect();
+        (code, Layout { outline: annotate::outline(&listing), lines })
     }
+}
 
+impl Layout {
     pub fn annotate(&self, snapshot: &Snapshot, histogram: &Histogram) -> Annotation {
         let figures = |weight: Weight, branch| {
             let kinds = PercentType::ALL.into_iter().filter(|_| weight.hits > 0);
             let shares = kinds.map(|kind| format!("{:.2}", histogram.percent(weight, kind)));
             Figures { hits: count(weight.hits), shares: shares.collect(), branch }
         };
-        let (mut rows, mut lines) = (BTreeMap::new(), BTreeMap::<usize, Weight>::new());
-        for (index, mark) in histogram.marks(snapshot, &self.listing) {
+        let (mut rows, mut lines) = (BTreeMap::new(), BTreeMap::<u32, Weight>::new());
+        for (index, mark) in histogram.marks(snapshot, &self.outline) {
             rows.insert(index, figures(mark.weight, annotation::branch_note(&mark)));
-            if let Some(line) = self.rows[index].line {
+            if let Some(line) = self.lines[index] {
                 *lines.entry(line).or_default() += mark.weight;
             }
         }

@@ -55,15 +55,14 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> Result<()> {
         hash(STYLE),
         hash(SCRIPT),
     )?;
-    let profiles = Profiles::new(snapshot);
+    let profiles = Profiles::new(snapshot, |function, code| {
+        write_block(out, &format!("code-{function}"), code)
+    })?;
     for (index, part) in parts.into_iter().enumerate() {
         let profile = profiles.of(part);
         rows += profile.flame.frames();
         check_size(rows)?;
         write_block(out, &format!("profile-{index}"), &profile)?;
-    }
-    for (function, code) in &profiles.codes {
-        write_block(out, &format!("code-{function}"), code)?;
     }
     write_block(out, "overview", &Overview::new(snapshot, &subtrees, by_subtree, profiles.names)?)?;
     writeln!(out, "<script>{SCRIPT}</script>\n</html>")?;

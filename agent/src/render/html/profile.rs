@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::code::{Annotation, Code};
+use super::code::{Annotation, Code, Layout};
 use super::flame::Flame;
 use crate::analysis::calls::{self, Calls, Label, Node};
 use crate::analysis::functions::Weight;
@@ -60,11 +61,15 @@ pub struct Profiles<'a> {
     /// Those of the labels of stacks come first.
     pub names: Vec<Name>,
     name_of: HashMap<Place, u32>,
-    pub codes: BTreeMap<u32, Code>,
+    layouts: HashMap<u32, Layout>,
 }
 
 impl<'a> Profiles<'a> {
-    pub fn new(snapshot: &'a Snapshot) -> Self {
+    /// `write` is given the code of each function, all of which would be too much to hold.
+    pub fn new(
+        snapshot: &'a Snapshot,
+        mut write: impl FnMut(u32, &Code) -> Result<()>,
+    ) -> Result<Self> {
         let in_kernel = snapshot.objects.iter().filter(|object| object.is_kernel);
         let in_kernel: HashSet<_> = in_kernel.map(|object| object.path.as_str()).collect();
         let name = |Label { name, object, is_named }: &Label| Name {
@@ -92,8 +97,13 @@ impl<'a> Profiles<'a> {
         for histogram in annotate::histograms(snapshot) {
             sampled.entry(histogram.function).or_default().extend(histogram.offsets());
         }
-        let code = |(function, offsets)| (function, Code::new(snapshot, function, offsets));
-        Self { snapshot, calls, names, name_of, codes: sampled.into_iter().map(code).collect() }
+        let mut layouts = HashMap::default();
+        for (function, offsets) in sampled {
+            let (code, layout) = Code::new(snapshot, function, offsets);
+            write(function, &code)?;
+            layouts.insert(function, layout);
+        }
+        Ok(Self { snapshot, calls, names, name_of, layouts })
     }
 
     pub fn of(&self, part: Part) -> Profile {
@@ -108,7 +118,7 @@ impl<'a> Profiles<'a> {
             inclusive: inclusive(&nodes),
             flame: Flame::new(&nodes),
             annotations: annotations
-                .map(|it| (it.function, self.codes[&it.function].annotate(self.snapshot, &it)))
+                .map(|it| (it.function, self.layouts[&it.function].annotate(self.snapshot, &it)))
                 .collect(),
         }
     }

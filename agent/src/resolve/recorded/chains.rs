@@ -3,7 +3,7 @@
 //! The kernel follows frame pointers until one makes no sense, and does not say why it stopped. So
 //! a chain counts as whole only if its outermost named function is one in which threads start.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::Resolver;
 use crate::resolve::code::Need;
@@ -51,10 +51,12 @@ impl Resolver<'_> {
     pub(super) fn add_stacks(&mut self) {
         let profile = &self.import.profile;
         let mut chains = Vec::from_iter(&profile.chains);
-        chains.sort_unstable_by_key(|(_, number)| **number);
-        let mut known = HashMap::new();
-        let frames: Vec<_> =
-            chains.into_iter().map(|(chain, _)| self.innermost_frame(chain, &mut known)).collect();
+        // The snapshot is the same each time.
+        chains.sort_unstable();
+        let (mut known, mut frames) = (HashMap::default(), vec![None; chains.len()]);
+        for (chain, number) in chains {
+            frames[*number as usize] = self.innermost_frame(chain, &mut known);
+        }
         for (&(chain, (event, cgroup)), weight) in &profile.stacks {
             let (cgroup, frame) = (self.cgroup(cgroup), frames[chain as usize]);
             let stack =

@@ -1,5 +1,6 @@
 //! Takes a recording's samples in the order of time, and sums them by offset in the mapped files.
 
+use std::iter::repeat_n;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -17,6 +18,8 @@ use crate::sys::perf::abi;
 
 /// Old versions of perf mark no rounds. Past this, their samples are taken as one.
 const MOST_HELD: usize = 256 << 20;
+/// A chain can end in whatever a register held, so they need not repeat.
+const MOST_RECENT: usize = 100_000;
 
 /// A way to fold a stack by its rules, and add its spans to sums.
 pub trait Folder {
@@ -86,6 +89,19 @@ impl Held {
     }
 }
 
+/// A sample whose addresses have not been looked up.
+#[derive(Eq, Hash, PartialEq)]
+struct Unplaced {
+    context: Context,
+    pid: Option<u32>,
+    address: u64,
+    callers: Option<Vec<u64>>,
+}
+
+fn add(sum: &mut Weight, more: Weight) {
+    *sum = Weight { hits: sum.hits + more.hits, period: sum.period.saturating_add(more.period) };
+}
+
 pub struct Replay<'a> {
     fold: &'a dyn Folder,
     keeps_chains: bool,
@@ -98,13 +114,14 @@ pub struct Replay<'a> {
     settled: u64,
     /// Sums by run-time address since the last change of any mapping. Hot code repeats, so this
     /// spares most look-ups of mappings.
-    recent: HashMap<(Context, u32), HashMap<Span, Folded>>,
+    recent_samples: HashMap<Unplaced, Weight>,
+    recent_spans: HashMap<(Context, u32), HashMap<Span, Folded>>,
     profile: Profile,
 }
 
 impl<'a> Replay<'a> {
     pub fn new(fold: &'a dyn Folder, keeps_chains: bool) -> Self {
-        let (spaces, files, recent, profile) = Default::default();
+        let (spaces, files, recent_samples, recent_spans, profile) = Default::default();
         Self {
             fold,
             keeps_chains,
@@ -113,7 +130,8 @@ impl<'a> Replay<'a> {
             held: Vec::new(),
             held_bytes: 0,
             settled: 0,
-            recent,
+            recent_samples,
+            recent_spans,
             profile,
         }
     }
@@ -203,7 +221,17 @@ impl<'a> Replay<'a> {
     }
 
     fn place_recent(&mut self) {
-        for ((context, pid), spans) in std::mem::take(&mut self.recent) {
+        for (Unplaced { context, pid, address, callers }, weight) in
+            std::mem::take(&mut self.recent_samples)
+        {
+            let at = self.point_of(pid, address);
+            add(self.profile.samples.entry((context.0, context.1, at)).or_default(), weight);
+            if let Some(callers) = callers {
+                let chain = self.chain(pid, at, &callers);
+                add(self.profile.stacks.entry((chain, context)).or_default(), weight);
+            }
+        }
+        for ((context, pid), spans) in std::mem::take(&mut self.recent_spans) {
             for (Span { from, to, shape }, outcomes) in spans {
                 let key = (context, self.point(pid, from), self.point(pid, to), shape);
                 *self.profile.spans.entry(key).or_default() += outcomes.into();
@@ -213,20 +241,17 @@ impl<'a> Replay<'a> {
 
     fn add_sample(&mut self, sample: Held) -> Result<()> {
         let Held { context, pid, address, periods, callers, rules, stack, .. } = sample;
-        let at = self.point_of(pid, address);
-        let chain = callers.filter(|_| !periods.is_empty()).map(|all| self.chain(pid, at, &all));
-        for (event, period) in periods {
-            let add = |sum: &mut Weight| {
-                *sum = Weight { hits: sum.hits + 1, period: sum.period.saturating_add(period) }
-            };
-            add(self.profile.samples.entry((event, context.1, at)).or_default());
-            if let Some(chain) = chain {
-                add(self.profile.stacks.entry((chain, (event, context.1))).or_default());
-            }
+        let copies = repeat_n(callers, periods.len());
+        for ((event, period), callers) in periods.into_iter().zip(copies) {
+            let key = Unplaced { context: (event, context.1), pid, address, callers };
+            add(self.recent_samples.entry(key).or_default(), Weight { hits: 1, period });
+        }
+        if self.recent_samples.len() > MOST_RECENT {
+            self.place_recent();
         }
         match pid.filter(|_| !stack.is_empty()) {
             Some(pid) => {
-                self.fold.add(&stack, rules, self.recent.entry((context, pid)).or_default())
+                self.fold.add(&stack, rules, self.recent_spans.entry((context, pid)).or_default())
             }
             None => Ok(()),
         }

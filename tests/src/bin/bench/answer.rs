@@ -212,8 +212,8 @@ pub fn import() {
             assert!(usage.output.contains(symbol));
             [usage.wall_ms, usage.memory_mib]
         };
-        // perf is asked for what the agent's report shows: branches, and no call chains.
-        let view = if *file == stacks { "--branch-stack" } else { "--no-children -g none" };
+        // perf is asked for what the agent's report shows: branches, or inclusive costs.
+        let view = if *file == stacks { "--branch-stack" } else { "--children -g none" };
         race(
             &format!("report of {size} MB of {name}"),
             ["ms of wall", "MiB"],
