@@ -8,9 +8,12 @@ use std::process::Command;
 
 use agent_tests::agent::{self, Report, Trace, assert_fails, number};
 use agent_tests::cgroup::Cgroup;
+use agent_tests::crafted::Crafted;
 use agent_tests::workload::{self, Workload};
 use agent_tests::{Scratch, command, output};
 use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::exports::{boxes, saved};
 
 crate::tests! {
     events_and_rates: [Root],
@@ -23,6 +26,9 @@ crate::tests! {
     functions_and_source_files: [Root, Tools],
     a_snapshot_that_unpacks_to_too_much: [Native],
     events_and_headers_of_a_perf_data: [],
+    events_of_a_snapshot_and_of_pprof: [Native],
+    boxes_of_a_flame_graph: [Native],
+    rows_of_a_page: [Native],
 }
 
 const OPEN: &str = "syscalls:sys_enter_openat";
@@ -219,4 +225,48 @@ fn events_and_headers_of_a_perf_data() {
     assert_fails(&mut report(4097, 104), 1, &["4096 events"]);
     assert_fails(&mut report(1, (1 << 30) - 80), 1, &["truncated"]);
     assert_fails(&mut report(1, 1 << 30), 1, &["limit of 1 GiB"]);
+}
+
+fn events_of_a_snapshot_and_of_pprof() {
+    let cases =
+        [("report", 4096, "4096 events"), ("export --format pprof -o /dev/null", 64, "--event")];
+    for (line, most, phrase) in cases {
+        let [(_at, at), (_past, past)] = [most, most + 1].map(|events| {
+            let mut crafted = Crafted::new("node", 0..1, &[]);
+            crafted.cgroup("/a", &[]).stack(&["main"], 1);
+            crafted.snapshot.events = (0..events).map(|event| format!("e{event}")).collect();
+            saved(&crafted)
+        });
+        output(&mut capped(&format!("{line} {at}")));
+        assert_fails(&mut capped(&format!("{line} {past}")), 1, &[phrase]);
+    }
+}
+
+fn boxes_of_a_flame_graph() {
+    let mut crafted = Crafted::new("node", 0..1, &[]);
+    crafted.cgroup("/a", &[]);
+    for tower in 0..300 {
+        crafted.stack(&Vec::from_iter((0..100).map(|floor| format!("f{tower}_{floor}"))), 1);
+    }
+    let (_scratch, file) = saved(&crafted);
+    let svg = output(&mut capped(&format!("export {file} --format flamegraph --weight hits")));
+    // The root of all is the drawing's own.
+    assert_eq!(boxes(&svg).len(), 20_001);
+    assert!(svg.contains("no room for boxes of 0.33% or less") && svg.contains("(300 samples"));
+}
+
+fn rows_of_a_page() {
+    let mut crafted = Crafted::new("node", 0..1, &[]);
+    for depth in 1..=1000 {
+        crafted.cgroup(&"/d".repeat(depth), &[]).sample("main", 0, 1);
+    }
+    // Each ancestor has these too.
+    (0..50_000)
+        .for_each(|offset| _ = crafted.sample(&format!("f{}", offset / 256), offset % 256, 1));
+    let (_scratch, file) = saved(&crafted);
+    assert_fails(
+        &mut capped(&format!("export {file} --format html")),
+        1,
+        &["50 million", "--cgroup"],
+    );
 }

@@ -92,3 +92,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_target_is_demangled_and_a_long_one_is_cut() {
+    let call = |name: &str| {
+        let mut snapshot = snapshot();
+        snapshot.functions[0].references = [(0x100, name.into())].into();
+        listing(&snapshot, 0, []).swap_remove(2).text.unwrap()
+    };
+    assert_eq!(call("_ZN4shop4Cart5totalEi@plt"), "call shop::Cart::total(int)@plt");
+    assert_eq!(call(&"é".repeat(3000)), format!("call {}…", "é".repeat(2048)));
+}
