@@ -102,7 +102,7 @@ fn serve_on_more_than_64_cpus_would_fit_on_256() {
     let (cgroup, scratch) = (Cgroup::default(), agent_tests::Scratch::default());
     let daemon = agent_tests::daemon::Daemon::start(&scratch, &format!("--cgroup {cgroup}"));
     workload::Workload::run(&cgroup, "spin=300 kernel=300");
-    assert!(daemon.snapshot("").hits(|_| true) > 0);
+    let report = daemon.snapshot("");
     let mappings = std::fs::read_to_string(format!("/proc/{}/maps", daemon.pid())).unwrap();
     let rings = mappings.lines().filter(|line| line.ends_with("[perf_event]")).map(|line| {
         let bounds = line.split([' ', '-']).take(2).map(|it| u64::from_str_radix(it, 16).unwrap());
@@ -113,6 +113,7 @@ fn serve_on_more_than_64_cpus_would_fit_on_256() {
     // The program's own pages count as shared memory here.
     let fixed = daemon.memory("RssAnon") + 16.0;
     println!("{fixed:.0} MiB, and {each:.2} MiB for each CPU");
+    assert!(report.hits(|_| true) > 0, "{} {}", report.0["notes"], report.0["lost"]);
     assert!(rings > 0.0 && maps > 0.0 && fixed + 256.0 * each <= 256.0);
 }
 

@@ -79,7 +79,7 @@ pub fn run() {
     });
     drop(redis);
     let compile = format!("taskset -c 1 {}", real::rustc(&scratch));
-    compare("rustc", &cgroup, 7, 65_528, &|| {
+    compare("rustc", &cgroup, 11, 65_528, &|| {
         Usage::of(cgroup.adopt(&mut command(&compile))).wall_ms
     });
 }
