@@ -130,7 +130,7 @@ impl Kernel {
         let is_code =
             matches!(kind, "T" | "t" | "W" | "w") && !matches!(name, "_etext" | "_einittext");
         let start = self.names.len() as u32;
-        self.names.extend(name.bytes().filter(|_| is_code));
+        self.names.extend_from_slice(if is_code { name.as_bytes() } else { &[] });
         let underscores = name.bytes().take_while(|byte| *byte == b'_').count() as u32;
         let marks_section = name.ends_with("_text_start")
             || name.ends_with("_text_end")
