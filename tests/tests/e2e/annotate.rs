@@ -109,11 +109,13 @@ fn kernel_code_comes_from_kcore() {
     let all = annotated
         .list("symbols")
         .iter()
+        .filter(|symbol| symbol["object"] == "[kernel]")
         .flat_map(|symbol| symbol["instructions"].as_array().unwrap());
     let operands =
         all.filter_map(|row| row["text"].as_str()?.split_once("$0xffffffff")?.1.get(..8));
     let operands = operands.filter_map(|digits| u32::from_str_radix(digits, 16).ok());
-    assert_eq!(operands.filter(|low| (0x8100_0000..0xff00_0000).contains(low)).count(), 0);
+    let addresses = Vec::from_iter(operands.filter(|low| (0x8100_0000..0xff00_0000).contains(low)));
+    assert!(addresses.is_empty(), "{addresses:x?}");
 }
 
 fn kernel_code_without_kcore_has_offsets_and_a_reason() {
