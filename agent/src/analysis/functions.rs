@@ -34,7 +34,8 @@ impl Measure {
 impl AddAssign for Weight {
     fn add_assign(&mut self, other: Self) {
         self.hits += other.hits;
-        self.period += other.period;
+        // A perf.data can claim any period.
+        self.period = self.period.saturating_add(other.period);
     }
 }
 

@@ -54,7 +54,7 @@ pub fn quality(snapshot: &Snapshot) -> Vec<Quality> {
 
 /// For each node, whether none of its ancestors has its label. Only those count towards a function's
 /// total, or recursion would count a sample many times.
-fn outermost(nodes: &[Node]) -> Vec<bool> {
+pub fn outermost(nodes: &[Node]) -> Vec<bool> {
     // The first child of the roots and of each node, and each node's next sibling.
     let (mut first, mut next) = (vec![None; nodes.len() + 1], vec![None; nodes.len()]);
     for (index, node) in nodes.iter().enumerate() {
@@ -80,9 +80,9 @@ fn outermost(nodes: &[Node]) -> Vec<bool> {
 }
 
 /// Each function's own weight, and that with all that it calls.
-pub fn by_label(nodes: &[Node]) -> HashMap<u32, [Weight; 2]> {
+pub fn by_label(nodes: &[Node], is_outermost: &[bool]) -> HashMap<u32, [Weight; 2]> {
     let mut sums: HashMap<u32, [Weight; 2]> = HashMap::default();
-    for (node, is_outermost) in nodes.iter().zip(outermost(nodes)) {
+    for (node, &is_outermost) in nodes.iter().zip(is_outermost) {
         let [own, total] = sums.entry(node.call.label).or_default();
         *own += node.own;
         *total += if is_outermost { node.total } else { Weight::default() };
@@ -91,9 +91,8 @@ pub fn by_label(nodes: &[Node]) -> HashMap<u32, [Weight; 2]> {
 }
 
 /// For each function, the period of the costliest of the others that it calls.
-fn largest_callees(nodes: &[Node]) -> HashMap<u32, u64> {
+fn largest_callees(nodes: &[Node], is_outermost: &[bool]) -> HashMap<u32, u64> {
     let mut sums: HashMap<(u32, u32), Weight> = HashMap::default();
-    let is_outermost = outermost(nodes);
     for node in nodes {
         let Some(parent) = node.parent.filter(|it| is_outermost[*it as usize]) else { continue };
         *sums.entry((nodes[parent as usize].call.label, node.call.label)).or_default() +=
@@ -126,19 +125,13 @@ pub fn costs(snapshot: &Snapshot, calls: &Calls) -> Vec<Cost> {
     for group in stacks.chunk_by(|a, b| (a.event, a.cgroup) == (b.event, b.cgroup)) {
         let nodes = calls::tree(snapshot, calls, group.iter().copied());
         let (event, cgroup) = (group[0].event, group[0].cgroup);
-        let largest = largest_callees(&nodes);
-        all.extend(by_label(&nodes).into_iter().map(|(label, [own, total])| {
-            Cost {
-                event,
-                cgroup,
-                label,
-                own,
-                total,
-                only_leads_on: largest
-                    .get(&label)
-                    .is_some_and(|callee| *callee >= total.period - total.period / 100),
-            }
-        }));
+        let is_outermost = outermost(&nodes);
+        let largest = largest_callees(&nodes, &is_outermost);
+        for (label, [own, total]) in by_label(&nodes, &is_outermost) {
+            let most = total.period - total.period / 100;
+            let only_leads_on = largest.get(&label).is_some_and(|callee| *callee >= most);
+            all.push(Cost { event, cgroup, label, own, total, only_leads_on });
+        }
     }
     all.sort_unstable_by_key(|it| (it.event, Reverse(it.total.period), it.cgroup, it.label));
     all

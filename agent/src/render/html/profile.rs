@@ -137,7 +137,7 @@ fn inclusive(nodes: &[Node]) -> Vec<Row> {
         let here = (own.period, total.period, call.function);
         homes.entry(call.label).and_modify(|home| *home = here.max(*home)).or_insert(here);
     }
-    let mut costs = Vec::from_iter(stacks::by_label(nodes));
+    let mut costs = Vec::from_iter(stacks::by_label(nodes, &stacks::outermost(nodes)));
     costs.sort_unstable_by_key(|(label, [_, total])| (Reverse(total.period), *label));
     costs.into_iter().map(|(label, [_, total])| row(label, homes[&label].2, total, all)).collect()
 }

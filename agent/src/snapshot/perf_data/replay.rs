@@ -98,10 +98,6 @@ struct Unplaced {
     callers: Option<Vec<u64>>,
 }
 
-fn add(sum: &mut Weight, more: Weight) {
-    *sum = Weight { hits: sum.hits + more.hits, period: sum.period.saturating_add(more.period) };
-}
-
 pub struct Replay<'a> {
     fold: &'a dyn Folder,
     keeps_chains: bool,
@@ -225,10 +221,10 @@ impl<'a> Replay<'a> {
             std::mem::take(&mut self.recent_samples)
         {
             let at = self.point_of(pid, address);
-            add(self.profile.samples.entry((context.0, context.1, at)).or_default(), weight);
+            *self.profile.samples.entry((context.0, context.1, at)).or_default() += weight;
             if let Some(callers) = callers {
                 let chain = self.chain(pid, at, &callers);
-                add(self.profile.stacks.entry((chain, context)).or_default(), weight);
+                *self.profile.stacks.entry((chain, context)).or_default() += weight;
             }
         }
         for ((context, pid), spans) in std::mem::take(&mut self.recent_spans) {
@@ -244,7 +240,7 @@ impl<'a> Replay<'a> {
         let copies = repeat_n(callers, periods.len());
         for ((event, period), callers) in periods.into_iter().zip(copies) {
             let key = Unplaced { context: (event, context.1), pid, address, callers };
-            add(self.recent_samples.entry(key).or_default(), Weight { hits: 1, period });
+            *self.recent_samples.entry(key).or_default() += Weight { hits: 1, period };
         }
         if self.recent_samples.len() > MOST_RECENT {
             self.place_recent();
